@@ -1,0 +1,1 @@
+"""Benchmarks. Each checks its results, then times them beside the ceiling and the peers."""

@@ -1,0 +1,56 @@
+"""The CPU peers, each as a function from a float32 array to its LRN, with telemetry off."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from service.arrays import Array
+
+Layer = Callable[[Array], Array]
+
+
+def onnx_runtime(size: int, threads: int = 1, **attributes: float) -> Layer:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+    from onnx import TensorProto, helper
+
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, list("nchw")) for name in "xy")
+    node = helper.make_node("LRN", ["x"], ["y"], size=size, **attributes)
+    graph = helper.make_graph([node], "lrn", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    return lambda array: session.run(None, {"x": array})[0]
+
+
+def openvino(
+    shape: tuple[int, ...], axes: list[int], size: int, alpha: float, beta: float, bias: float
+) -> Layer:
+    # Importing OpenVINO reports usage unless this package is missing.
+    modules: dict[str, Any] = sys.modules
+    modules["openvino_telemetry"] = None
+    import openvino
+    from openvino import opset13
+
+    x = opset13.parameter(list(shape), openvino.Type.f32)
+    model = openvino.Model([opset13.lrn(x, opset13.constant(axes), alpha, beta, bias, size)], [x])
+    config = {
+        "INFERENCE_NUM_THREADS": 1,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = openvino.Core().compile_model(model, "CPU", config).create_infer_request()
+    return lambda array: request.infer([array], share_inputs=True, share_outputs=True)[0]
+
+
+def pytorch(size: int, **arguments: float) -> Layer:
+    import torch
+
+    torch.set_num_threads(1)
+    return lambda x: torch.nn.functional.local_response_norm(
+        torch.from_numpy(x), size, **arguments
+    ).numpy()

@@ -1,0 +1,128 @@
+"""The exception tree. The server sends each class as its code, and the SDK raises it again."""
+
+from typing import ClassVar
+
+
+class LrnError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+    code: ClassVar[str] = "internal_error"
+    status: ClassVar[int] = 500
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(detail)
+        self.detail = detail
+
+
+class MalformedRequestError(LrnError, ValueError):
+    """The request cannot be decoded."""
+
+    code = "malformed_request"
+    status = 400
+
+
+class UnauthorizedError(LrnError):
+    """The API key is missing or wrong."""
+
+    code = "unauthorized"
+    status = 401
+
+
+class NotFoundError(LrnError):
+    """No such route or model."""
+
+    code = "not_found"
+    status = 404
+
+
+class MethodNotAllowedError(LrnError):
+    """The route takes another method."""
+
+    code = "method_not_allowed"
+    status = 405
+
+
+class UploadTimeoutError(LrnError):
+    """The upload missed its deadline."""
+
+    code = "upload_timeout"
+    status = 408
+
+
+class LimitExceededError(LrnError):
+    """The request is past a stated limit."""
+
+    code = "limit_exceeded"
+    status = 413
+
+
+class UnsupportedMediaError(LrnError):
+    """The media type or the encoding is unknown."""
+
+    code = "unsupported_media"
+    status = 415
+
+
+class InvalidDescriptorError(LrnError, ValueError):
+    """The descriptor or a parameter breaks a rule."""
+
+    code = "invalid_descriptor"
+    status = 422
+
+
+class InvalidTensorError(LrnError, ValueError):
+    """A tensor has the wrong type, shape or length."""
+
+    code = "invalid_tensor"
+    status = 422
+
+
+class OverloadedError(LrnError):
+    """There is no capacity now."""
+
+    code = "overloaded"
+    status = 503
+
+
+class GpuOutOfMemoryError(OverloadedError):
+    """The GPU has no memory for this request now."""
+
+    code = "gpu_out_of_memory"
+
+
+class BackendUnavailableError(LrnError):
+    """The back end cannot run, or has failed for good."""
+
+    code = "backend_unavailable"
+    status = 503
+
+
+class ConnectionFailedError(LrnError, ConnectionError):
+    """The SDK got no complete reply. The server never sends this."""
+
+    code = "connection_failed"
+
+
+SERVER_ERRORS: tuple[type[LrnError], ...] = (
+    MalformedRequestError,
+    UnauthorizedError,
+    NotFoundError,
+    MethodNotAllowedError,
+    UploadTimeoutError,
+    LimitExceededError,
+    UnsupportedMediaError,
+    InvalidDescriptorError,
+    InvalidTensorError,
+    OverloadedError,
+    GpuOutOfMemoryError,
+    BackendUnavailableError,
+    LrnError,
+)
+
+
+def shown(value: object, limit: int = 60) -> str:
+    """Quote a caller's value for a message: short, on one line, and in ASCII."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge integer"
+    text = ascii(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,70 @@
+"""The interface of a back end, and the step that turns any strides into dense arrays for it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from service.arrays import Array, is_dense, memory_order
+from service.kernels.plan import Plan, make_plan
+from service.parameters import Parameters
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    device: str
+    # Operands that need repacking go through in slabs of whole images, about this many elements.
+    slab_elements: ClassVar[int] = 1 << 20
+
+    @abstractmethod
+    def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
+        """Compute on dense arrays that do not overlap `out`."""
+
+    @abstractmethod
+    def scratch_bytes(self, plan: Plan) -> int:
+        """The most host memory that `run` takes beside its operands."""
+
+    def is_warm(self, plan: Plan) -> bool:
+        """Whether `run` would start at once, with no compiler or device to wait for."""
+        return False
+
+    def compute(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
+        """Compute on N, C, H, W views with any strides. Two inputs mean the gradient."""
+        order = memory_order(out)
+        operands = [array.transpose(order) for array in (*inputs, out)]
+        plan = _plan(parameters, order, operands)
+        if plan.beta == 0:  # exact even where D is 0 or NaN
+            out[...] = inputs[-1]
+        elif all(map(is_dense, operands)):
+            self.run(plan, operands[:-1], operands[-1])
+        else:
+            step = self._slab_images(out.shape)
+            for start in range(0, len(out), step):
+                slab = [array[start : start + step].transpose(order) for array in (*inputs, out)]
+                self._repack_and_run(_plan(parameters, order, slab), slab[:-1], slab[-1])
+
+    def footprint(self, parameters: Parameters, operands: Sequence[Array]) -> int:
+        """The most host memory that `compute` takes beside the inputs and `out`, given last."""
+        order = memory_order(operands[-1])
+        repacked = sum(not is_dense(array.transpose(order)) for array in operands)
+        step = self._slab_images(operands[-1].shape) if repacked else None
+        slab = [array[:step].transpose(order) for array in operands]
+        return int(repacked * slab[-1].nbytes + self.scratch_bytes(_plan(parameters, order, slab)))
+
+    def _slab_images(self, shape: Sequence[int]) -> int:
+        return max(1, self.slab_elements // math.prod(shape[1:]))
+
+    def _repack_and_run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
+        native = out.dtype.newbyteorder("=")
+        dense = [each if is_dense(each) else each.astype(native, order="C") for each in inputs]
+        result = out if is_dense(out) else np.empty_like(out, dtype=native, order="C")
+        self.run(plan, dense, result)
+        if result is not out:
+            out[...] = result
+
+
+def _plan(parameters: Parameters, order: tuple[int, ...], operands: Sequence[Array]) -> Plan:
+    out = operands[-1]
+    return make_plan(parameters, out.shape, order, out.itemsize == 2, len(operands) == 3)

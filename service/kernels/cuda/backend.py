@@ -1,0 +1,94 @@
+"""The CUDA back end: transfers, streams, memory and faults around the kernels."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+from cupy.cuda.driver import CUDADriverError
+
+from service.arrays import Array
+from service.errors import BackendUnavailableError, GpuOutOfMemoryError
+from service.kernels.backend import Backend
+from service.kernels.cuda.dispatch import run_on_device
+from service.kernels.plan import Plan
+
+_OUT_OF_MEMORY = 2  # the same status in the runtime and the driver
+_CUDA_ERRORS = (runtime.CUDARuntimeError, CUDADriverError)
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    slab_elements = 1 << 22
+
+    def __init__(self) -> None:
+        self.device = runtime.getDeviceProperties(runtime.getDevice())["name"].decode()
+        # Host arrays use a pool of their own, so its limit does not bind the caller's CuPy code.
+        self.pool = cupy.cuda.MemoryPool()
+        self._thread = threading.local()
+
+    def limit_memory(self, limit: int | None) -> int:
+        """Bound the device memory used for host arrays; by default to 80% of what is free."""
+        limit = limit or runtime.memGetInfo()[0] * 4 // 5
+        self.pool.set_limit(size=limit)
+        return int(limit)
+
+    def pinned(self, size: int) -> Any:
+        """Page-locked host memory. It bypasses CuPy's pinned pool, which has no limit."""
+        with translated_errors():
+            return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
+
+    def scratch_bytes(self, plan: Plan) -> int:
+        return 0
+
+    def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
+        with translated_errors():
+            if isinstance(out, np.ndarray):
+                self._run_from_host(plan, inputs, out)
+            else:
+                run_on_device(plan, inputs, out)
+
+    def _run_from_host(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
+        stream = self._stream()
+        with stream, cupy.cuda.using_allocator(self.pool.malloc):
+            *sources, result = (cupy.empty(out.shape, out.dtype) for _ in range(len(inputs) + 1))
+            try:
+                for source, array in zip(sources, inputs, strict=True):
+                    source.data.copy_from_host_async(array.ctypes.data, array.nbytes, stream)
+                run_on_device(plan, sources, result)
+                result.data.copy_to_host_async(out.ctypes.data, out.nbytes, stream)
+            finally:
+                # Even after a failure no copy may outlive the call: its host memory is reused.
+                stream.synchronize()
+
+    def _stream(self) -> Any:
+        """One stream for each thread, so that one request's transfer overlaps another's work."""
+        streams = self._thread.__dict__
+        key = f"device{runtime.getDevice()}"
+        if key not in streams:
+            streams[key] = cupy.cuda.Stream(non_blocking=True)
+        return streams[key]
+
+
+@contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except cupy.cuda.memory.OutOfMemoryError as error:
+        raise GpuOutOfMemoryError(f"the GPU has no memory for this request: {error}") from None
+    except _CUDA_ERRORS as error:
+        if error.status == _OUT_OF_MEMORY:
+            raise GpuOutOfMemoryError(f"CUDA has no memory for this request: {error}") from None
+        check_context()
+        raise
+
+
+def check_context() -> None:
+    """Raise if an earlier fault has spoiled the context, which only a restart mends."""
+    try:
+        runtime.deviceSynchronize()
+    except _CUDA_ERRORS as error:
+        raise BackendUnavailableError(f"fatal CUDA error: {error}") from None

@@ -1,0 +1,81 @@
+"""Every CUDA program that can be compiled. The set is finite, and no caller's value enters one."""
+
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+from itertools import product
+from typing import NamedTuple
+
+MAX_FUSED_WINDOW = 11
+COMPILE_OPTIONS = ("--std=c++17",)
+
+
+class Variant(NamedTuple):
+    """A .cu file and its compile-time constants."""
+
+    file: str
+    half: bool
+    gradient: bool
+    behind: int = 0
+    ahead: int = 0
+    threads: int = 256
+    rows: int = 1  # outputs of one thread along a strided axis
+    width: int = 1  # outputs of one thread along the contiguous axis
+    ragged: bool = False
+    wide: bool = False
+    squares: bool = False
+
+    def source(self) -> str:
+        constants = zip(self._fields[1:], self[1:], strict=True)
+        defines = "".join(f"#define {name.upper()} {value:d}\n" for name, value in constants)
+        parts = ("common", self.file) if self.file == "sweeps" else ("common", "line", self.file)
+        return defines + "".join(map(_read, parts))
+
+
+@cache
+def _read(name: str) -> str:
+    return (files("service.kernels.cuda") / f"{name}.cu").read_text(encoding="utf-8")
+
+
+def vector(half: bool) -> int:
+    """Elements in 16 bytes."""
+    return 8 if half else 4
+
+
+def columns(half: bool, gradient: bool, behind: int, ahead: int, packed: bool) -> Variant:
+    width = 2 if packed else 1
+    return Variant("columns", half, gradient, behind, ahead, threads=128, rows=16, width=width)
+
+
+def staged(half: bool, gradient: bool, behind: int, ahead: int) -> Variant:
+    width = 2 if half else 1
+    return Variant("staged", half, gradient, behind, ahead, threads=128, rows=16, width=width)
+
+
+def rows(half: bool, gradient: bool, behind: int, ahead: int, ragged: bool) -> Variant:
+    return Variant("rows", half, gradient, behind, ahead, width=vector(half), ragged=ragged)
+
+
+def planes(half: bool, behind: int, ahead: int) -> Variant:
+    return Variant("planes", half, False, behind, ahead, rows=16)
+
+
+def sweeps(half: bool, gradient: bool, wide: bool, squares: bool) -> Variant:
+    return Variant("sweeps", half, gradient, rows=8, wide=wide, squares=squares)
+
+
+def all_variants() -> Iterator[Variant]:
+    both = (False, True)
+    windows = [
+        (behind, ahead)
+        for behind, ahead in product(range(MAX_FUSED_WINDOW), repeat=2)
+        if abs(behind - ahead) <= 1 and 0 < behind + ahead < MAX_FUSED_WINDOW
+    ]
+    for half, (behind, ahead) in product(both, windows):
+        yield planes(half, behind, ahead)
+        yield rows(half, False, behind, ahead, ragged=True)
+        for gradient in both:
+            yield rows(half, gradient, behind, ahead, ragged=False)
+            yield staged(half, gradient, behind, ahead)
+            yield from (columns(half, gradient, behind, ahead, packed) for packed in both)
+    yield from (sweeps(*flags) for flags in product(both, repeat=4))

@@ -1,0 +1,125 @@
+"""The Numba back end: picks a kernel for a plan, and shares its tiles among threads."""
+
+import math
+import os
+import platform
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite.binding import get_host_cpu_features
+
+from service.arrays import Array
+from service.errors import BackendUnavailableError
+from service.kernels import numba_kernels
+from service.kernels.backend import Backend
+from service.kernels.plan import Plan
+from service.kernels.tiles import Cut, cut_into_tiles, largest_tile
+from service.machine import usable_cores
+
+_TILE_ELEMENTS = 1 << 13
+_MIN_STREAMED_PLANE = 128
+_STREAM_ROWS, _STREAM_PIXELS = 32, 1 << 13  # a window of such rows stays in the L2 cache
+_MIN_ELEMENTS_PER_THREAD = 1 << 19  # less is done sooner than another thread wakes
+_MAX_SHARED_SCRATCH = 16 << 20  # many threads may not multiply a large tile past this
+
+
+class _Work(NamedTuple):
+    kernel: Any
+    types: tuple[Any, Any]  # samples of the tensors' type and of the sums'
+    geometry: Array
+    constants: tuple[float, float, float, bool]
+    tiles: int
+    capacity: int  # elements in each buffer of a thread's scratch
+    scratch_bytes: int  # of one thread
+    useful_threads: int
+
+
+class NumbaBackend(Backend):
+    name = "numba"
+    device = "cpu"
+
+    def __init__(self) -> None:
+        if platform.machine() in ("x86_64", "AMD64") and not get_host_cpu_features().get("f16c"):
+            raise BackendUnavailableError("this processor lacks the F16C instructions")
+        self.threads = usable_cores()
+        self._compiled: set[tuple[bool, bool, bool, bool]] = set()
+        self._start_pool()
+        if hasattr(os, "register_at_fork"):  # a forked child has the pool, but not its threads
+            os.register_at_fork(after_in_child=self._start_pool)
+
+    def _start_pool(self) -> None:
+        # Numba's own parallel mode aborts the process when two threads enter it at once.
+        self._pool = ThreadPoolExecutor(usable_cores(), "lrn-numba")
+
+    def is_warm(self, plan: Plan) -> bool:
+        return _specialisation(plan) in self._compiled
+
+    def scratch_bytes(self, plan: Plan) -> int:
+        work = _work(plan)
+        return work.scratch_bytes * min(self.threads, work.useful_threads)
+
+    def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
+        work = _work(plan)
+        threads = min(self.threads, work.useful_threads)
+
+        def run_share(thread: int) -> None:
+            # Taken here, so that each thread keeps the arrays alive even if the caller is interrupted.
+            addresses = (inputs[0].ctypes.data, inputs[-1].ctypes.data, out.ctypes.data)
+            scratch = np.empty(work.scratch_bytes, np.uint8)
+            first, last = work.tiles * thread // threads, work.tiles * (thread + 1) // threads
+            share = (first, last, (scratch.ctypes.data + 63) & -64, work.capacity)
+            work.kernel(addresses, *work.types, work.geometry, work.constants, share)
+
+        others = [self._pool.submit(run_share, thread) for thread in range(1, threads)]
+        try:
+            run_share(0)
+        finally:
+            for other in others:
+                other.result()
+        self._compiled.add(_specialisation(plan))
+
+
+def _streams(plan: Plan) -> bool:
+    first, second, channels, pixels = plan.axes
+    return (
+        not (plan.gradient or plan.wide)
+        and first.window == second.window == pixels.window == 1
+        and channels.window <= numba_kernels.MAX_DIRECT_WINDOW
+        and pixels.length >= _MIN_STREAMED_PLANE
+    )
+
+
+def _specialisation(plan: Plan) -> tuple[bool, bool, bool, bool]:
+    return plan.half, plan.gradient, plan.wide and not plan.gradient, _streams(plan)
+
+
+@lru_cache(maxsize=512)
+def _work(plan: Plan) -> _Work:
+    if _streams(plan):
+        steps = (1, 1, _STREAM_ROWS, _STREAM_PIXELS)
+        cuts = tuple(
+            Cut(length, step, 0, 0) for length, step in zip(plan.shape, steps, strict=True)
+        )
+        kernel, capacity = numba_kernels.forward_stream, numba_kernels.STREAM_BLOCK
+    else:
+        cuts = cut_into_tiles(plan, _TILE_ELEMENTS)
+        kernel = numba_kernels.gradient_tiles if plan.gradient else numba_kernels.forward_tiles
+        capacity = (largest_tile(cuts) + 15) & -16
+    # The gradient's terms can leave float32's range when the result does not.
+    real = np.float64(0) if plan.wide or plan.gradient else np.float32(0)
+    scratch = 64 + 8 * numba_kernels.LANES + (3 if plan.gradient else 2) * capacity * real.itemsize
+    tiles = math.prod(cut.parts for cut in cuts)
+    useful = min(tiles, plan.size // _MIN_ELEMENTS_PER_THREAD, _MAX_SHARED_SCRATCH // scratch)
+    return _Work(
+        kernel,
+        (np.uint16(0) if plan.half else np.float32(0), real),
+        np.array([(*cut, *axis[1:]) for cut, axis in zip(cuts, plan.axes, strict=True)], np.int64),
+        (plan.scale, plan.beta, plan.bias, plan.wide),
+        tiles,
+        capacity,
+        scratch,
+        max(1, useful),
+    )

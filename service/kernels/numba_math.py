@@ -1,0 +1,160 @@
+"""Scalar building blocks for the Numba kernels, written so that LLVM can vectorise their loops.
+
+The kernels work on raw pointers: indexing has no wrap-around test, a read-only array needs no
+second compile, and FLOAT16, for which Numba has no arrays, travels as uint16.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Pointer = Any
+
+f32 = np.float32
+i32 = np.int32
+
+# Of the fast-math flags only fused multiply-add is safe: the others break NaN and Inf.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+
+
+def inlined(function: Function) -> Function:
+    return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
+
+
+def compiled(function: Function) -> Function:
+    return cast(Function, numba.njit(**_OPTIONS)(function))
+
+
+def entry_point(function: Callable[..., None]) -> Any:
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # no folder is writable, so each process compiles for itself
+        return compiled(function)
+
+
+@intrinsic
+def pointer(_context: Any, address: Any, sample: Any) -> Any:
+    """The address, as a pointer to values of the sample's type."""
+    result = types.CPointer(sample)
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(result))
+
+    return result(address, sample), generate
+
+
+@intrinsic
+def shifted(_context: Any, start: Any, _count: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.gep(arguments[0], [arguments[1]])
+
+    return start(start, types.int64), generate
+
+
+@intrinsic
+def single(_context: Any) -> Any:
+    """A pointer to one float64 on the stack, which LLVM can keep in a register."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        return cgutils.alloca_once(builder, ir.DoubleType())
+
+    return types.CPointer(types.float64)(), generate
+
+
+@intrinsic
+def load(_context: Any, start: Any, _index: Any) -> Any:
+    half = start.dtype == types.uint16
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        value = builder.load(builder.gep(arguments[0], [arguments[1]]))
+        return (
+            builder.fpext(builder.bitcast(value, ir.HalfType()), ir.FloatType()) if half else value
+        )
+
+    return (types.float32 if half else start.dtype)(start, types.int64), generate
+
+
+@intrinsic
+def store(_context: Any, start: Any, _index: Any, _value: Any) -> Any:
+    half = start.dtype == types.uint16
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        value = arguments[2]
+        if half:
+            value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
+        builder.store(value, builder.gep(arguments[0], [arguments[1]]))
+
+    return types.void(start, types.int64, types.float32 if half else start.dtype), generate
+
+
+@intrinsic
+def like(_context: Any, start: Any, value: Any) -> Any:
+    """The value, in the type that the pointer points at."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return context.cast(builder, arguments[1], value, start.dtype)
+
+    return start.dtype(start, value), generate
+
+
+@intrinsic
+def _reinterpret(_context: Any, value: Any) -> Any:
+    """float32 as int32 bits, and back."""
+    result = types.int32 if value == types.float32 else types.float32
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(result))
+
+    return result(value), generate
+
+
+def _fit(function: Callable[[Any], Any], low: float, high: float, degree: int) -> tuple[Any, ...]:
+    """Near-minimax coefficients, highest power first."""
+    series = np.polynomial.Chebyshev.interpolate(function, degree, domain=[low, high])
+    return tuple(map(f32, series.convert(kind=np.polynomial.Polynomial).coef[::-1]))
+
+
+_LOG2 = _fit(lambda t: np.log2(1 + t) / t, 0.5**0.5 - 1, 2**0.5 - 1, 7)
+_EXP2 = _fit(lambda t: np.expm1(t * np.log(2)) / t, -0.5, 0.5, 5)
+_SQRT_HALF_BITS = 0x3F3504F3
+
+
+@inlined
+def _polynomial(coefficients: Any, t: Any) -> Any:
+    result = coefficients[0]
+    for coefficient in coefficients[1:]:
+        result = result * t + coefficient
+    return result
+
+
+@inlined
+def is_normal(d: Any) -> Any:
+    return (d >= f32(2.0**-126)) & (d < f32(np.inf))
+
+
+@inlined
+def divide_by_power(value: Any, d: Any, beta: Any) -> Any:
+    """value / d^beta in float32, for a normal positive d. The C library's pow is not vectorised."""
+    bits = _reinterpret(d)
+    exponent = i32(i32(bits - _SQRT_HALF_BITS) >> 23)
+    t = _reinterpret(i32(bits - i32(exponent << 23))) - f32(1)
+    # The top 12 bits of beta times the exponent is exact, so a large d costs no accuracy.
+    beta_high = _reinterpret(i32(_reinterpret(beta) & -4096))
+    exact = -beta_high * f32(exponent)
+    rest = (beta_high - beta) * f32(exponent) - beta * (t * _polynomial(_LOG2, t))
+    whole = np.rint(exact + rest)
+    fraction = (exact - whole) + rest
+    factor = f32(1) + fraction * _polynomial(_EXP2, fraction)
+    # Two half steps, since 2^whole alone may be out of range when the result is not.
+    shift = i32(min(max(whole, f32(-250)), f32(250)))
+    first = i32(shift >> 1)
+    second = i32(shift - first)
+    factor *= _reinterpret(i32(i32(first + 127) << 23))
+    return value * factor * _reinterpret(i32(i32(second + 127) << 23))

@@ -1,0 +1,109 @@
+"""What a back end is asked to compute: dense axes in memory order, each with its window."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from service.parameters import Parameters, to_float32
+
+_SMALLEST_NORMAL = 2.0**-126
+# Roundings of 2^-24 each that fit in the promised 1e-5, with room left for the power itself.
+_ROUNDING_ALLOWANCE = 120
+
+
+class Axis(NamedTuple):
+    """An axis whose window at i covers i - behind to i + ahead."""
+
+    length: int
+    behind: int = 0
+    ahead: int = 0
+
+    @property
+    def window(self) -> int:
+        return self.behind + self.ahead + 1
+
+
+class Sweep(NamedTuple):
+    """A window sum along the middle axis of a dense (outer, length, inner) array."""
+
+    outer: int
+    length: int
+    inner: int
+    behind: int
+    ahead: int
+
+    @property
+    def window(self) -> int:
+        return self.behind + self.ahead + 1
+
+    def mirrored(self) -> "Sweep":
+        """The sum over every element whose window holds i, which the gradient needs."""
+        return self._replace(behind=self.ahead, ahead=self.behind)
+
+
+class Plan(NamedTuple):
+    axes: tuple[Axis, ...]  # always four; neighbours without a window are merged
+    half: bool
+    gradient: bool
+    scale: float  # Alpha / LocalSize
+    beta: float
+    bias: float
+    wide: bool  # float32 arithmetic would miss the accuracy bound, or D may be negative
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.length for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def sweeps(self) -> list[Sweep]:
+        """One for each axis with a window, and at least one."""
+        shape = self.shape
+        return [
+            Sweep(math.prod(shape[:at]), length, math.prod(shape[at + 1 :]), behind, ahead)
+            for at, (length, behind, ahead) in enumerate(self.axes)
+            if behind or ahead
+        ] or [Sweep(1, 1, self.size, 0, 0)]
+
+
+@lru_cache(maxsize=512)
+def make_plan(
+    parameters: Parameters,
+    shape: tuple[int, ...],
+    order: tuple[int, ...],
+    half: bool,
+    gradient: bool,
+) -> Plan:
+    """Plan for arrays of `shape` whose axes are the N, C, H, W axes numbered in `order`."""
+    behind, ahead = (parameters.local_size - 1) // 2, parameters.local_size // 2
+    if parameters.even_window == "BEHIND":
+        behind, ahead = ahead, behind
+    windowed = _windowed_axes(parameters)
+    axes: list[Axis] = []
+    for name, length in zip(order, shape, strict=True):
+        if name in windowed and length > 1 and behind + ahead:
+            axes.append(Axis(length, min(behind, length - 1), min(ahead, length - 1)))
+        elif axes and axes[-1].window == 1:
+            axes[-1] = Axis(axes[-1].length * length)
+        elif length > 1:
+            axes.append(Axis(length))
+    scale = to_float32(parameters.alpha) / parameters.local_size
+    beta, bias = to_float32(parameters.beta), to_float32(parameters.bias)
+    ordinary = all(value == 0 or _SMALLEST_NORMAL <= value < 2.0**120 for value in (scale, bias))
+    wide = not ordinary or _roundings(axes, beta, gradient) > _ROUNDING_ALLOWANCE
+    return Plan((*[Axis(1)] * (4 - len(axes)), *axes), half, gradient, scale, beta, bias, wide)
+
+
+def _windowed_axes(parameters: Parameters) -> tuple[int, ...]:
+    if not parameters.cross_channel:
+        return (2, 3)
+    return (1, 2, 3) if parameters.cross_channel_region == "VOLUME" else (1,)
+
+
+def _roundings(axes: list[Axis], beta: float, gradient: bool) -> float:
+    """A worst case for float32: the power multiplies the error of D by its exponent."""
+    additions = sum(min(axis.window - 1, max(16, 2 * axis.window.bit_length())) for axis in axes)
+    return (additions + 6) * (abs(beta) + (2 if gradient else 0))

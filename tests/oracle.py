@@ -1,0 +1,79 @@
+"""The operator in float64, written from its definition. It shares no code with the product."""
+
+import numpy as np
+
+
+def _region_sum(values, axes, low, high):
+    """At i, the sum of values[i + low] to values[i + high] along each of the axes."""
+    for axis in axes:
+        source = np.moveaxis(values, axis, 0)
+        total = np.zeros_like(source)
+        length = len(source)
+        for offset in range(max(low, 1 - length), min(high, length - 1) + 1):
+            start, stop = max(0, -offset), min(length, length - offset)
+            total[start:stop] += source[start + offset : stop + offset]
+        values = np.moveaxis(total, 0, axis)
+    return values
+
+
+def _evaluate(
+    x,
+    g,
+    local_size,
+    alpha=1e-4,
+    beta=0.75,
+    bias=1.0,
+    cross_channel=True,
+    even_window="AHEAD",
+    cross_channel_region="CHANNELS",
+):
+    """The result, and the magnitude that its error is measured against."""
+    alpha, beta, bias = (float(np.float32(value)) for value in (alpha, beta, bias))
+    axes = {"CHANNELS": [1], "VOLUME": [1, 2, 3]}[cross_channel_region] if cross_channel else [2, 3]
+    low = -((local_size - 1) // 2) if even_window == "AHEAD" else -(local_size // 2)
+    high = low + local_size - 1
+    x = np.asarray(x, np.float64)
+    with np.errstate(all="ignore"):
+        d = bias + alpha / local_size * _region_sum(x * x, axes, low, high)
+        if g is None:
+            return x / d**beta, np.abs(x / d**beta)
+        lead = np.asarray(g, np.float64) * d**-beta
+        terms = lead * x / d
+        factor = 2 * alpha * beta / local_size * x
+        result = lead - factor * _region_sum(terms, axes, -high, -low)
+        return result, np.abs(lead) + np.abs(factor) * _region_sum(np.abs(terms), axes, -high, -low)
+
+
+def lrn(x, local_size, **options):
+    return _evaluate(x, None, local_size, **options)[0]
+
+
+def lrn_grad(x, g, local_size, **options):
+    return _evaluate(x, g, local_size, **options)[0]
+
+
+def assert_close(actual, expected, magnitude=None):
+    """The promised accuracy: 1e-5 for float32, 1 ulp for float16. NaN only matches NaN."""
+    assert actual.shape == expected.shape
+    magnitude = np.abs(expected) if magnitude is None else magnitude
+    with np.errstate(all="ignore"):
+        rounded = expected.astype(actual.dtype)
+        if actual.dtype == np.float16:
+            allowed = 2.0 ** (np.maximum(np.floor(np.log2(magnitude)), -14) - 10)
+        else:
+            allowed = 1e-5 * magnitude
+        good = np.where(
+            np.isfinite(rounded),
+            np.abs(actual.astype(np.float64) - expected) <= allowed,
+            (actual == rounded) | (np.isnan(actual) & np.isnan(rounded)),
+        )
+    if not good.all():
+        at = tuple(map(int, np.argwhere(~good)[0]))
+        raise AssertionError(
+            f"{(~good).sum()} of {good.size} wrong; at {at}: {actual[at]!r} for {expected[at]!r}"
+        )
+
+
+def check(actual, x, local_size, g=None, **options):
+    assert actual.dtype == x.dtype.newbyteorder("=")
+    assert_close(actual, *_evaluate(x, g, local_size, **options))
