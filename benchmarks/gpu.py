@@ -30,13 +30,13 @@ TYPES = {"f32": torch.float32, "f16": torch.float16}
 
 @cache
 def _cache_flusher() -> Any:
-    # Large enough to empty L2, and to keep the GPU busy while Python queues the timed work.
     return torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
 
 
 def microseconds(work: Callable[[], Any]) -> float:
     work()
     events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(REPEATS)]
+    torch.cuda._sleep(20_000_000)  # a head start for Python, so that the GPU never waits for it
     for start, stop in events:
         _cache_flusher().zero_()
         start.record()

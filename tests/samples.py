@@ -19,7 +19,7 @@ def channels_last(x):
 
 
 def photograph_activations(batch):
-    """Crops of a photograph through an AlexNet-shaped convolution and ReLU: batch x 96 x 55 x 55."""
+    """Crops of a photograph through a convolution and a ReLU: batch x 96 x 55 x 55."""
     from skimage import data
 
     image = data.astronaut().astype(np.float32) - 120

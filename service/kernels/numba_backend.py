@@ -66,7 +66,7 @@ class NumbaBackend(Backend):
         threads = min(self.threads, work.useful_threads)
 
         def run_share(thread: int) -> None:
-            # Taken here, so that each thread keeps the arrays alive even if the caller is interrupted.
+            # Taken here, so that the arrays outlive each thread even if the caller is gone.
             addresses = (inputs[0].ctypes.data, inputs[-1].ctypes.data, out.ctypes.data)
             scratch = np.empty(work.scratch_bytes, np.uint8)
             first, last = work.tiles * thread // threads, work.tiles * (thread + 1) // threads

@@ -56,7 +56,7 @@ def test_a_compile_error_would_show():
         even_window=st.sampled_from(["AHEAD", "BEHIND"]),
         cross_channel_region=st.sampled_from(["CHANNELS", "VOLUME"]),
     ),
-    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    flags=st.tuples(*[st.booleans()] * 3),
 )
 def test_no_request_needs_a_kernel_outside_the_finite_set(shape, order, parameters, flags):
     half, gradient, aligned = flags

@@ -139,7 +139,7 @@ def test_the_whole_float32_range(backend, region, arrange, beta, scale):
     for shape in [(2, 24, 11, 11), (1, 20, 4, 4)]:
         x = tensor(shape, scale=1)
         x = arrange((x + np.sign(x)) * np.float32(scale))
-        g = arrange(np.sign(tensor(shape, seed=3)))
+        g = arrange(np.sign(tensor(shape, seed=3)) * 1000)  # keeps every result a normal number
         check_both(backend, x, 3, g, alpha=1, beta=beta, bias=0, **region)
 
 

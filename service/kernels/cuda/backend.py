@@ -8,7 +8,6 @@ from typing import Any
 import cupy
 import numpy as np
 from cupy.cuda import runtime
-from cupy.cuda.driver import CUDADriverError
 
 from service.arrays import Array
 from service.errors import BackendUnavailableError, GpuOutOfMemoryError
@@ -17,7 +16,7 @@ from service.kernels.cuda.dispatch import run_on_device
 from service.kernels.plan import Plan
 
 _OUT_OF_MEMORY = 2  # the same status in the runtime and the driver
-_CUDA_ERRORS = (runtime.CUDARuntimeError, CUDADriverError)
+_CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
 
 class CudaBackend(Backend):

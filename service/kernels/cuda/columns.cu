@@ -3,18 +3,18 @@
 // Chunks of channels are the fastest part of the grid, so the halo is still in L2.
 
 template <bool INTERIOR, int COUNT>
-DEVICE void load_rows(Pack<WIDTH>* rows, const Element* from, Index stride, int before, int first,
+DEVICE void load_rows(Pack<WIDTH>* rows, const Element* from, int stride, int before, int first,
                       int last) {
-    from -= before * stride;
-    UNROLL for (int row = 0; row < COUNT; ++row, from += stride) {
-        if (INTERIOR || (row - before >= first && row - before < last)) rows[row].load(from);
-        else rows[row].clear();
+    from -= before * (Index)stride;
+    UNROLL for (int row = -before; row < COUNT - before; ++row, from += stride) {
+        if (INTERIOR || (row >= first && row < last)) rows[before + row].load(from);
+        else rows[before + row].clear();
     }
 }
 
 template <bool INTERIOR>
 DEVICE bool compute_chunk(const Element* __restrict__ x, const Element* __restrict__ g,
-                          Element* __restrict__ y, Index stride, int first, int last,
+                          Element* __restrict__ y, int stride, int first, int last,
                           const Coefficients& c) {
     Pack<WIDTH> x_rows[ROWS + X_HALO], g_rows[ROWS + HALO], y_rows[ROWS];
     load_rows<INTERIOR, ROWS + X_HALO>(x_rows, x, stride, X_BEFORE, first, last);
@@ -42,7 +42,8 @@ columns(const Element* __restrict__ x, const Element* __restrict__ g, Element* _
     const Index tile = chunks.divide(blockIdx.x, chunk);
     const Index image = inner.divide((tile * THREADS + threadIdx.x) * WIDTH, pixel);
     if (image >= outer) return;
-    const Index at = chunk * ROWS, stride = inner.value;
+    const Index at = chunk * ROWS;
+    const int stride = inner.value;
     const Index origin = (image * length + at) * stride + pixel;
     const int first = -nearby(at), last = nearby(length - at);
     x += origin, g += origin, y += origin;

@@ -49,13 +49,16 @@ template <int N> union Pack {
     DEVICE void store(Element* to) const { *reinterpret_cast<Bits*>(to) = bits; }
 };
 
-// Division by a run-time value through its reciprocal, floor((2^64 - 1) / value).
-struct Divisor {
-    Index value;
-    unsigned long long reciprocal;
+DEVICE Index high_product(Index a, unsigned long long b) { return __umul64hi(a, b); }
+DEVICE int high_product(int a, unsigned b) { return __umulhi(a, b); }
 
-    DEVICE Index divide(Index number, Index& remainder) const {
-        Index quotient = __umul64hi(number, reciprocal);
+// Division by a run-time value through its reciprocal: the largest Unsigned over the value.
+template <typename Signed, typename Unsigned> struct Reciprocal {
+    Signed value;
+    Unsigned reciprocal;
+
+    DEVICE Signed divide(Signed number, Signed& remainder) const {
+        Signed quotient = high_product(number, reciprocal);
         remainder = number - quotient * value;
         if (remainder >= value) {
             remainder -= value;
@@ -64,6 +67,8 @@ struct Divisor {
         return quotient;
     }
 };
+typedef Reciprocal<Index, unsigned long long> Divisor;
+typedef Reciprocal<int, unsigned> SmallDivisor;
 
 struct Coefficients {
     double wide_scale, wide_bias;
@@ -85,15 +90,28 @@ __device__ __noinline__ float divide_by_power(float value, float d, float beta) 
     return value / powf(d, beta);
 }
 
-// value / d^beta, for d >= 0.
-DEVICE float normalise(float value, float d, float log2_d, float beta) {
-    const float exponent = -beta * log2_d;
+// results[i] = values[i] / d[i]^beta, for d >= 0. Returns the largest magnitude of log2(d).
+template <int COUNT>
+DEVICE float divide_by_powers(const float* values, const float* d, float* results, float beta) {
+    float largest_log = 0;
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+        const float log2_d = fast_log2(d[i]);
+        largest_log = fmaxf(largest_log, fabsf(log2_d));
+        results[i] = values[i] * fast_exp2(-beta * log2_d);
+    }
     // A large exponent has too few fraction bits left for FLOAT32's bound.
-    if (!HALF && fabsf(exponent) > 16.0f) return divide_by_power(value, d, beta);
-    return value * fast_exp2(exponent);
+    if (!HALF && largest_log * fabsf(beta) > 16.0f) {
+        UNROLL for (int i = 0; i < COUNT; ++i) results[i] = divide_by_power(values[i], d[i], beta);
+    }
+    return largest_log;
 }
 
-DEVICE float normalise(float value, float sum, const Coefficients& c) {
-    const float d = fmaf(c.scale, sum, c.bias);
-    return normalise(value, d, fast_log2(d), c.beta);
+template <int COUNT>
+DEVICE void normalise(const float* values, const float* sums, float* results, const Coefficients& c) {
+    float d[COUNT];
+    UNROLL for (int i = 0; i < COUNT; ++i) d[i] = fmaf(c.scale, sums[i], c.bias);
+    divide_by_powers<COUNT>(values, d, results, c.beta);
 }
+
+// A distance along an axis, cut down to what a thread can see so that it fits an int.
+DEVICE int nearby(Index distance) { return (int)min(distance, (Index)1024); }

@@ -12,11 +12,15 @@ from service.kernels.plan import Plan, Sweep
 
 # Below this plane size most of a staged block would idle.
 _MIN_STAGED_PLANE = 96
+_MAX_GATHERED_PAIRS = 32
+_MAX_GRID_HEIGHT = 65535
+# Offsets in the tensor are 64-bit, but strides and counts are ints, with room left for a halo.
+_MAX_INT = 2**31 - 2**20
 
 
 class Launch(NamedTuple):
     variant: Variant
-    blocks: int
+    grid: tuple[int, ...]
     arguments: tuple[Any, ...]  # those after the three tensors and the coefficients
 
 
@@ -34,6 +38,10 @@ def divisor(value: int) -> Any:
     return by_value("<qQ", value, (2**64 - 1) // value)
 
 
+def small_divisor(value: int) -> Any:
+    return by_value("<iI", value, (2**32 - 1) // value)
+
+
 @lru_cache(maxsize=512)
 def coefficients(plan: Plan) -> Any:
     slope = 0 if plan.wide else 2 * plan.scale * plan.beta
@@ -46,35 +54,41 @@ def fused_launch(plan: Plan, aligned: bool) -> Launch | None:
     sweeps = plan.sweeps
     if plan.wide or not all(1 < sweep.window <= MAX_FUSED_WINDOW for sweep in sweeps):
         return None
+    if sweeps[0].inner > _MAX_INT:
+        return None
     if len(sweeps) == 1:
         if sweeps[0].inner == 1:
             return _rows(plan, sweeps[0]) if aligned else None
-        return _columns(plan, sweeps[0], aligned)
+        staged = _staged(plan, sweeps[0]) if aligned and not plan.gradient else None
+        return staged or _columns(plan, sweeps[0], aligned)
     if len(sweeps) == 2 and sweeps[0].inner == sweeps[1].length and not plan.gradient:
-        return _planes(plan, *sweeps)
+        return _planes(plan, *sweeps) if aligned else None
     return None
 
 
 def _columns(plan: Plan, sweep: Sweep, aligned: bool) -> Launch:
     outer, length, inner, behind, ahead = sweep
-    variant = variants.columns(plan.half, plan.gradient, behind, ahead, packed=True)
-    if not aligned or inner % variant.width:
-        if aligned and inner >= _MIN_STAGED_PLANE:
-            return _staged(plan, sweep)
-        variant = variants.columns(plan.half, plan.gradient, behind, ahead, packed=False)
+    variant = variants.columns(plan.half, plan.gradient, behind, ahead, aligned and inner % 2 == 0)
     chunks = ceil_div(length, variant.rows)
     blocks = ceil_div(outer * inner, variant.threads * variant.width) * chunks
     arguments = (np.int64(outer), np.int64(length), divisor(inner), divisor(chunks))
-    return Launch(variant, blocks, arguments)
+    return Launch(variant, (blocks,), arguments)
 
 
-def _staged(plan: Plan, sweep: Sweep) -> Launch:
+def _staged(plan: Plan, sweep: Sweep) -> Launch | None:
     outer, length, inner, behind, ahead = sweep
-    variant = variants.staged(plan.half, plan.gradient, behind, ahead)
-    chunks = ceil_div(length, variant.rows)
-    spans = ceil_div(inner, variant.threads * variant.width)
-    sizes = map(np.int64, (plan.size, length, inner, ceil_div(inner, spans)))
-    return Launch(variant, outer * spans * chunks, (*sizes, divisor(chunks), divisor(spans)))
+    if inner % 2 == 0 or inner < _MIN_STAGED_PLANE:
+        return None
+    sector = 2 * variants.vector(plan.half)
+    spans_of = {
+        variant: ceil_div(inner, variant.threads * variant.width - sector)
+        for variant in variants.staged(plan.half, behind, ahead)
+    }
+    variant, spans = min(spans_of.items(), key=lambda each: each[0].width * each[1])
+    if max(spans, outer) > _MAX_GRID_HEIGHT or (length + 2 * variant.rows) * inner > _MAX_INT:
+        return None
+    arguments = tuple(map(np.int32, (length * inner, inner, ceil_div(inner, spans))))
+    return Launch(variant, (ceil_div(length, variant.rows), spans, outer), arguments)
 
 
 def _rows(plan: Plan, sweep: Sweep) -> Launch | None:
@@ -84,14 +98,20 @@ def _rows(plan: Plan, sweep: Sweep) -> Launch | None:
             return None
         variant = variants.rows(plan.half, False, sweep.behind, sweep.ahead, ragged=True)
     blocks = ceil_div(plan.size, variant.threads * variant.width)
-    return Launch(variant, blocks, (np.int64(plan.size), divisor(sweep.length)))
+    return Launch(variant, (blocks,), (np.int64(plan.size), divisor(sweep.length)))
 
 
-def _planes(plan: Plan, down: Sweep, across: Sweep) -> Launch:
+def _planes(plan: Plan, down: Sweep, across: Sweep) -> Launch | None:
     # The axes' windows differ only where one was clipped, so the longer serves both.
     behind, ahead = max(down.behind, across.behind), max(down.ahead, across.ahead)
-    variant = variants.planes(plan.half, behind, ahead)
-    columns = ceil_div(across.outer, variant.rows) * across.length
-    blocks = ceil_div(columns, variant.threads - behind - ahead)
-    arguments = (np.int64(across.outer), divisor(down.length), divisor(across.length))
-    return Launch(variant, blocks, arguments)
+    pairs, ragged = ceil_div(across.length, 2), bool(across.length % 2)
+    variant = variants.planes(plan.half, behind, ahead, ragged, pairs <= _MAX_GATHERED_PAIRS)
+    if variant.gathered:
+        productive = variant.threads // pairs * pairs
+    else:
+        productive = variant.threads - ceil_div(behind, 2) - ceil_div(ahead, 2)
+    blocks = ceil_div(ceil_div(across.outer, variant.rows) * pairs, productive)
+    if max(across.outer, blocks * productive) > _MAX_INT:
+        return None
+    sizes = map(np.int32, (across.outer, across.length, productive))
+    return Launch(variant, (blocks,), (*sizes, small_divisor(down.length), small_divisor(pairs)))

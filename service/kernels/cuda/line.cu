@@ -8,12 +8,14 @@ constexpr int X_AFTER = GRADIENT ? HALO : AHEAD;
 constexpr int X_HALO = X_BEFORE + X_AFTER;
 constexpr int G_BEFORE = AHEAD;
 
-// sums[i] = terms[i] + ... + terms[i + HALO]. Neighbouring windows share their pairs.
+// sums[i] = terms[i] + ... + terms[i + HALO]. Two neighbouring windows share all but their ends,
+// and the pairs within that are shared with the next two.
 template <int COUNT> DEVICE void window_sums(const float* terms, float* sums) {
-    UNROLL for (int i = 0; i < COUNT; ++i) {
-        float sum = terms[i] + terms[i + 1];
-        UNROLL for (int k = 2; k < HALO; k += 2) sum += terms[i + k] + terms[i + k + 1];
-        sums[i] = HALO % 2 ? sum : sum + terms[i + HALO];
+    UNROLL for (int i = 0; i < COUNT; i += 2) {
+        float common = HALO % 2 ? terms[i + HALO] : terms[i + HALO - 1] + terms[i + HALO];
+        UNROLL for (int k = 1; k < HALO - 1; k += 2) common += terms[i + k] + terms[i + k + 1];
+        sums[i] = common + terms[i];
+        if (i + 1 < COUNT) sums[i + 1] = common + terms[i + HALO + 1];
     }
 }
 
@@ -49,16 +51,16 @@ __device__ __noinline__ float wide_gradient(const Element* x, const Element* g, 
 template <int COUNT>
 DEVICE bool compute_line(const float* x, const float* g, float* y, int first, int last,
                          const Coefficients& c) {
-    float sums[COUNT + HALO], leads[COUNT + HALO], terms[COUNT + HALO];
-    float largest_log = 0, largest_term = 0;
+    float sums[COUNT + HALO], d[COUNT + HALO], leads[COUNT + HALO], terms[COUNT + HALO];
     square_sums<COUNT + HALO>(x, sums);
     UNROLL for (int j = 0; j < COUNT + HALO; ++j) {
         const bool inside = j - G_BEFORE >= first && j - G_BEFORE < last;
-        const float d = inside ? fmaf(c.scale, sums[j], c.bias) : 1.0f;
-        const float log2_d = fast_log2(d);
-        leads[j] = normalise(g[j], d, log2_d, c.beta);
-        terms[j] = leads[j] * __fdividef(x[j + BEHIND], d);
-        largest_log = fmaxf(largest_log, fabsf(log2_d));
+        d[j] = inside ? fmaf(c.scale, sums[j], c.bias) : 1.0f;
+    }
+    const float largest_log = divide_by_powers<COUNT + HALO>(g, d, leads, c.beta);
+    float largest_term = 0;
+    UNROLL for (int j = 0; j < COUNT + HALO; ++j) {
+        terms[j] = leads[j] * __fdividef(x[j + BEHIND], d[j]);
         largest_term = fmaxf(largest_term, fabsf(terms[j]));
     }
     window_sums<COUNT>(terms, sums);
@@ -71,7 +73,7 @@ template <int COUNT>
 DEVICE bool compute_line(const float* x, const float*, float* y, int, int, const Coefficients& c) {
     float sums[COUNT];
     square_sums<COUNT>(x, sums);
-    UNROLL for (int i = 0; i < COUNT; ++i) y[i] = normalise(x[i + X_BEFORE], sums[i], c);
+    normalise<COUNT>(x + X_BEFORE, sums, y, c);
     return true;
 }
 #endif
@@ -85,6 +87,3 @@ DEVICE void redo_line(const Element* x, const Element* g, Index stride, Element*
                                                length, c.wide_scale, c.wide_bias, c.beta));
 #endif
 }
-
-// A distance along an axis, cut down to what a line can see so that it fits an int.
-DEVICE int nearby(Index distance) { return (int)min(distance, (Index)1024); }

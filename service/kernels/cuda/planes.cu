@@ -1,60 +1,129 @@
 // A square window over the two fastest axes: the spatial region of NCHW, in one pass.
 // The tensor is one tall image, cut into strips of ROWS rows with no regard to where planes end.
-// A thread sums down one column of a strip in registers, and across through shared memory.
-// The first BEHIND and last AHEAD threads of a block only feed their neighbours.
+// A thread sums down a pair of columns of a strip in registers, and across through shared memory.
+// With a RAGGED (odd) width, the last pair has one column, and only even rows are aligned.
+// Narrow rows would split many sectors, so a GATHERED block takes whole strips and writes them as
+// one run. Otherwise the threads at each end of a block only feed their neighbours.
 
 constexpr int TALL = ROWS + HALO;
+constexpr int LEFT = (BEHIND + 1) / 2, RIGHT = (AHEAD + 1) / 2;  // the halo, in pairs
+
+struct Strip {
+    int stride, first, last;
+    bool paired;
+
+    template <bool INTERIOR> DEVICE void load(float (*xs)[TALL], const Element* from) const {
+        from -= BEHIND * (Index)stride;
+        UNROLL for (int row = -BEHIND; row < ROWS + AHEAD; ++row, from += stride) {
+            Pack<2> pair;
+            pair.clear();
+            if (INTERIOR && !(RAGGED && row % 2)) {
+                pair.load(from);
+            } else if (INTERIOR || (row >= first && row < last)) {
+                pair.at[0] = from[0];
+                if (INTERIOR || paired) pair.at[1] = from[1];
+            }
+            UNROLL for (int i = 0; i < 2; ++i) xs[i][BEHIND + row] = widen(pair.at[i]);
+        }
+    }
+
+    template <bool INTERIOR> DEVICE void store(const float (*ys)[ROWS], Element* to) const {
+        UNROLL for (int row = 0; row < ROWS; ++row, to += stride) {
+            Pack<2> pair;
+            UNROLL for (int i = 0; i < 2; ++i) pair.at[i] = narrow(ys[i][row]);
+            const bool inside = INTERIOR || row < last, whole = paired && !(RAGGED && row % 2);
+            if (inside && whole) pair.store(to);
+            if (inside && !whole) to[0] = pair.at[0];
+            if (inside && !whole && paired) to[1] = pair.at[1];
+        }
+    }
+};
+
+// Bit i says that row i of a thread's TALL is the first of a plane. Its strip starts at `top`.
+DEVICE unsigned find_seams(int top, int height) {
+    unsigned seams = 0;
+    _Pragma("unroll 1") for (int i = BEHIND - top; i >= 0; i -= height) seams |= 1u << i;
+    _Pragma("unroll 1") for (int i = BEHIND - top + height; i < TALL; i += height) seams |= 1u << i;
+    return seams;
+}
+
+DEVICE float sum_down(const float* x, int centre, unsigned seams) {
+    float sum = x[centre] * x[centre];
+    UNROLL for (int k = -BEHIND; k <= AHEAD; ++k) {
+        const unsigned between = k < 0 ? ((1u << -k) - 1) << (centre + k + 1)
+                                       : ((1u << k) - 1) << (centre + 1);
+        const float more = fmaf(x[centre + k], x[centre + k], sum);
+        if (k) sum = seams & between ? sum : more;
+    }
+    return sum;
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 planes(const Element* __restrict__ x, const Element* __restrict__, Element* __restrict__ y,
-       Coefficients c, Index total_rows, Divisor height, Divisor width) {
-    __shared__ float column_sums[ROWS][THREADS];
+       Coefficients c, int total_rows, int width, int productive, SmallDivisor height,
+       SmallDivisor pairs) {
+    // Four rows of each column's sums. The extra slot holds the zeros beyond a row's ends.
+    __shared__ float4 exchange[ROWS / 4][2][THREADS + 1];
     const int lane = threadIdx.x;
-    Index column, top;
-    const Index place = (Index)blockIdx.x * (THREADS - HALO) + lane - BEHIND;
-    const Index row = width.divide(max(place, (Index)0), column) * ROWS;
-    const Index stride = width.value, origin = row * stride + column;
-    const int first = -nearby(row), last = nearby(total_rows - row);
-
-    float xs[TALL];
-    const Element* from = x + origin - BEHIND * stride;
-    if (first <= -BEHIND && last >= ROWS + AHEAD) {
-        UNROLL for (int i = 0; i < TALL; ++i, from += stride) xs[i] = widen(*from);
-    } else {
-        UNROLL for (int i = 0; i < TALL; ++i, from += stride)
-            xs[i] = i - BEHIND >= first && i - BEHIND < last ? widen(*from) : 0.0f;
-    }
-
-    // Bit i of `seams` says that xs[i] is the first row of a plane.
+    const int place = blockIdx.x * productive + lane - (GATHERED ? 0 : LEFT);
+    int left, top;
+    const int row = pairs.divide(max(place, 0), left) * ROWS, right = pairs.value - 1 - left;
     height.divide(row, top);
-    const int period = nearby(height.value);
-    unsigned seams = 0;
-    for (int i = BEHIND - nearby(top); i >= 0; i -= period) seams |= 1u << i;
-    for (int i = BEHIND + nearby(height.value - top); i < TALL; i += period) seams |= 1u << i;
+    const Strip strip = {width, -row, total_rows - row, !RAGGED || right > 0};
+    const Index origin = (Index)row * width + 2 * left;
+    const bool interior = strip.first <= -BEHIND && strip.last > ROWS + AHEAD;
 
-    float sums[ROWS];
+    float xs[2][TALL], sums[2][ROWS], ys[2][ROWS];
+    if (interior) strip.load<true>(xs, x + origin);
+    else strip.load<false>(xs, x + origin);
+    const unsigned seams = find_seams(top, height.value);
     UNROLL for (int i = 0; i < ROWS; ++i) {
-        const int centre = i + BEHIND;
-        float sum = xs[centre] * xs[centre];
-        UNROLL for (int k = 1; k <= BEHIND; ++k)
-            if (!(seams & ((1u << k) - 1) << (centre - k + 1)))
-                sum = fmaf(xs[centre - k], xs[centre - k], sum);
-        UNROLL for (int k = 1; k <= AHEAD; ++k)
-            if (!(seams & ((1u << k) - 1) << (centre + 1)))
-                sum = fmaf(xs[centre + k], xs[centre + k], sum);
-        column_sums[i][lane] = sums[i] = sum;
+        UNROLL for (int j = 0; j < 2; ++j) sums[j][i] = sum_down(xs[j], BEHIND + i, seams);
+        if (!strip.paired) sums[1][i] = 0;
     }
+    UNROLL for (int i = 0; i < ROWS; i += 4) {
+        UNROLL for (int j = 0; j < 2; ++j)
+            exchange[i / 4][j][lane] = make_float4(sums[j][i], sums[j][i + 1], sums[j][i + 2], sums[j][i + 3]);
+    }
+    if (lane < ROWS / 2) exchange[lane / 2][lane % 2][THREADS] = make_float4(0, 0, 0, 0);
     __syncthreads();
-    if (lane < BEHIND || lane >= THREADS - AHEAD) return;
+    if (!GATHERED && (lane < LEFT || lane >= THREADS - RIGHT)) return;
+    const int reach = GATHERED ? min(right, THREADS - 1 - lane) : right;
 
-    const int left = nearby(column), right = nearby(stride - 1 - column);
-    UNROLL for (int k = -BEHIND; k <= AHEAD; ++k) {
-        if (k == 0 || (k < 0 ? -k > left : k > right)) continue;
-        UNROLL for (int i = 0; i < ROWS; ++i) sums[i] += column_sums[i][lane + k];
+    UNROLL for (int i = 0; i < ROWS; i += 4) {
+        float across[4][HALO + 2];
+        UNROLL for (int column = -BEHIND; column < AHEAD + 2; ++column) {
+            const int k = column >> 1, j = column & 1, at = BEHIND + column;
+            const float4 four = k ? exchange[i / 4][j][-k > left || k > reach ? THREADS : lane + k]
+                                  : make_float4(sums[j][i], sums[j][i + 1], sums[j][i + 2], sums[j][i + 3]);
+            across[0][at] = four.x, across[1][at] = four.y, across[2][at] = four.z, across[3][at] = four.w;
+        }
+        UNROLL for (int j = 0; j < 4; ++j) {
+            float both[2];
+            window_sums<2>(across[j], both);
+            sums[0][i + j] = both[0], sums[1][i + j] = both[1];
+        }
     }
-    y += origin;
-    UNROLL for (int i = 0; i < ROWS; ++i, y += stride) {
-        const Element result = narrow(normalise(xs[i + BEHIND], sums[i], c));
-        if (i < last) *y = result;
+    UNROLL for (int i = 0; i < 2; ++i) normalise<ROWS>(xs[i] + BEHIND, sums[i], ys[i], c);
+#if GATHERED
+    static_assert(ROWS % VECTOR == 0, "every run must start on a whole piece");
+    __shared__ __align__(16) Element tile[2 * ROWS * THREADS];
+    const int run = pairs.divide(productive, top) * ROWS * width;
+    const Index start = (Index)blockIdx.x * run;
+    if (lane < productive) strip.store<true>(ys, tile + (int)(origin - start));
+    __syncthreads();
+    const int count = min((Index)run, (Index)total_rows * width - start);
+    y += start;
+    UNROLL for (int turn = 0; turn < 2 * ROWS * THREADS; turn += THREADS * VECTOR) {
+        const int at = turn + lane * VECTOR;
+        if (at + VECTOR > count) break;
+        Pack<VECTOR> piece;
+        piece.load(tile + at);
+        piece.store(y + at);
     }
+    if (lane < count % VECTOR) y[count - 1 - lane] = tile[count - 1 - lane];
+#else
+    if (interior) strip.store<true>(ys, y + origin);
+    else strip.store<false>(ys, y + origin);
+#endif
 }

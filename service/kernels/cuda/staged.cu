@@ -1,110 +1,73 @@
 // The job of `columns` for planes whose size leaves every channel differently aligned (55x55).
-// A block moves its tile through shared memory in aligned 16-byte pieces. The tile's pitch equals
-// the plane size modulo VECTOR, so a piece that is aligned in one memory is aligned in the other.
+// Misaligned loads cost nothing, but a store that covers part of a 32-byte sector costs much.
+// So a block gathers its results in shared memory, and each of its rows is written from one sector
+// boundary to another. For that it computes one sector more than its share. An image is one flat
+// run here: pixels past a plane's end are the next plane's first, and need no special case.
 
-constexpr int SPAN = THREADS * WIDTH;     // the most pixels in a tile
-constexpr int SLOTS = SPAN / VECTOR + 1;  // aligned pieces that cover one row
-constexpr int MAX_PITCH = SPAN + 3 * VECTOR;
+constexpr int SPAN = THREADS * WIDTH;  // the most pixels that a block computes
+constexpr int SECTOR = 2 * VECTOR;
+constexpr int LANES = THREADS / ROWS / 2 * 2;  // threads that write one row
 
-// Copies `count` elements and fills the rest of the piece with zeros.
-DEVICE void fetch(Element* to, const Element* from, int count) {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                     (unsigned)__cvta_generic_to_shared(to)),
-                 "l"(from), "r"(count * (int)sizeof(Element))
-                 : "memory");
-#else
-    Pack<VECTOR> piece;
-    piece.clear();
-    if (count == VECTOR) piece.load(from);
-    else UNROLL for (int i = 0; i < VECTOR; ++i) if (i < count) piece.at[i] = from[i];
-    piece.store(to);
-#endif
-}
-
-DEVICE void await_fetches() {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-    __syncthreads();
-}
-
-struct Tile {
-    Index origin, stride, total;  // in the tensor
-    int pitch, pixels, first, last;
-
-    // Returns where in `shared` the tile's first output row starts.
-    template <int COUNT> DEVICE int stage(Element* shared, const Element* tensor, int before) const {
-        const Index top = origin - before * stride;
-        const int shift = (int)top & (VECTOR - 1);
-        UNROLL for (int turn = 0; turn < COUNT * SLOTS; turn += THREADS) {
-            const unsigned slot = turn + threadIdx.x;
-            const int row = slot / SLOTS, start = shift + row * pitch;
-            const int pixel = slot % SLOTS * VECTOR - (start & (VECTOR - 1));
-            if (row >= COUNT || pixel >= pixels) continue;
-            const bool inside = row - before >= first && row - before < last;
-            const Index from = inside ? top + row * stride + pixel : 0;
-            fetch(shared + start + pixel, tensor + from,
-                  inside ? (int)min(total - from, (Index)VECTOR) : 0);
-        }
-        return shift + before * pitch;
-    }
-
-    DEVICE void write_back(const Element* shared, int home, Element* tensor) const {
-        const int rows = min(last, ROWS);
-        tensor += origin;
-        UNROLL for (int turn = 0; turn < ROWS * (SLOTS - 1); turn += THREADS) {
-            const unsigned slot = turn + threadIdx.x;
-            const int row = slot / (SLOTS - 1), start = home + row * pitch;
-            const int pixel = slot % (SLOTS - 1) * VECTOR + (-start & (VECTOR - 1));
-            if (row >= rows || pixel + VECTOR > pixels) continue;
-            Pack<VECTOR> piece;
-            piece.load(shared + start + pixel);
-            piece.store(tensor + row * stride + pixel);
-        }
-        // Each row's ragged ends share their pieces with other blocks, so they go one by one.
-        for (unsigned slot = threadIdx.x; slot < rows * 2 * VECTOR; slot += THREADS) {
-            const int row = slot / (2 * VECTOR), start = home + row * pitch, step = slot % VECTOR;
-            const bool head = slot & VECTOR;
-            const int pixel = head ? step : pixels - 1 - step;
-            const int ragged = (head ? -start : start + pixels) & (VECTOR - 1);
-            if (step < min(ragged, pixels)) tensor[row * stride + pixel] = shared[start + pixel];
+// `at` is the thread's first output within the image, and `size` the image's.
+// Only the first CHECKED_FROM rows are known to end within the image.
+template <int CHECKED_FROM>
+DEVICE void compute_tile(const Element* __restrict__ image, int at, int stride, int size,
+                         Element* results, int pitch, const Coefficients& c) {
+    Element loaded[WIDTH][ROWS + HALO];
+    at -= BEHIND * stride;
+    const Element* from = image + at;
+    UNROLL for (int row = 0; row < ROWS + HALO; ++row, at += stride, from += stride) {
+        UNROLL for (int i = 0; i < WIDTH; ++i) {
+            const bool inside = (row >= BEHIND || at >= -32 * i) && (row < CHECKED_FROM || at < size - 32 * i);
+            loaded[i][row] = inside ? from[32 * i] : 0;
         }
     }
-};
+    UNROLL for (int i = 0; i < WIDTH; ++i) {
+        float xs[ROWS + HALO], ys[ROWS];
+        UNROLL for (int row = 0; row < ROWS + HALO; ++row) xs[row] = widen(loaded[i][row]);
+        compute_line<ROWS>(xs, nullptr, ys, 0, 0, c);
+        UNROLL for (int row = 0; row < ROWS; ++row) results[row * pitch + 32 * i] = narrow(ys[row]);
+    }
+}
 
+// The grid is (chunks of channels, spans of pixels, images).
 extern "C" __global__ void __launch_bounds__(THREADS)
-staged(const Element* __restrict__ x, const Element* __restrict__ g, Element* __restrict__ y,
-       Coefficients c, Index total, Index length, Index inner, Index span, Divisor chunks,
-       Divisor spans) {
-    __shared__ __align__(16) Element x_tile[(ROWS + X_HALO) * MAX_PITCH];
-    __shared__ __align__(16) Element g_tile[GRADIENT ? (ROWS + HALO) * MAX_PITCH : 1];
-    Index chunk, part;
-    const Index image = spans.divide(chunks.divide(blockIdx.x, chunk), part);
-    const Index at = chunk * ROWS;
-    const Tile tile = {(image * length + at) * inner + part * span, inner, total,
-                       SPAN + 2 * VECTOR + ((int)inner & (VECTOR - 1)),
-                       (int)min(span, inner - part * span), -nearby(at), nearby(length - at)};
-    const int x_home = tile.stage<ROWS + X_HALO>(x_tile, x, X_BEFORE);
-    const int g_home = GRADIENT ? tile.stage<ROWS + HALO>(g_tile, g, G_BEFORE) : 0;
-    await_fetches();
+staged(const Element* __restrict__ x, const Element* __restrict__, Element* __restrict__ y,
+       Coefficients c, int size, int stride, int span) {
+    __shared__ __align__(16) Element tile[ROWS * (SPAN + VECTOR)];
+    const Index image = (Index)blockIdx.z * size;
+    const int offset = blockIdx.y * span, pixels = min(span, stride - offset);
+    const int origin = blockIdx.x * ROWS * stride + offset;
+    // With this pitch, what is aligned in the tensor is aligned in the tile.
+    const int pitch = SPAN + (stride & (VECTOR - 1)), phase = (image + origin) & (SECTOR - 1);
+    Element* home = tile + (phase & (VECTOR - 1));
+    x += image, y += image + origin;
 
-    // A thread alone reads its column, so the results can replace it.
-    for (int pixel = threadIdx.x; pixel < tile.pixels; pixel += THREADS) {
-        Element* column = x_tile + x_home + pixel;
-        float xs[ROWS + X_HALO], gs[ROWS + HALO], ys[ROWS];
-        UNROLL for (int row = 0; row < ROWS + X_HALO; ++row)
-            xs[row] = widen(column[(row - X_BEFORE) * tile.pitch]);
-        if (GRADIENT) {
-            UNROLL for (int row = 0; row < ROWS + HALO; ++row)
-                gs[row] = widen(g_tile[g_home + pixel + (row - G_BEFORE) * tile.pitch]);
-        }
-        const bool in_range = compute_line<ROWS>(xs, gs, ys, tile.first, tile.last, c);
-        UNROLL for (int row = 0; row < ROWS; ++row) column[row * tile.pitch] = narrow(ys[row]);
-        if (!in_range)
-            redo_line(x + tile.origin + pixel, g + tile.origin + pixel, inner, column, tile.pitch,
-                      min(tile.last, ROWS), at, length, c);
+    const int warp_start = threadIdx.x / 32 * 32 * WIDTH, pixel = warp_start + threadIdx.x % 32;
+    if (warp_start < pixels + SECTOR) {
+        if (origin + (ROWS - 2) * stride + SPAN <= size)
+            compute_tile<BEHIND + ROWS - 1>(x, origin + pixel, stride, size, home + pixel, pitch, c);
+        else
+            compute_tile<0>(x, origin + pixel, stride, size, home + pixel, pitch, c);
     }
     __syncthreads();
-    tile.write_back(x_tile, x_home, y);
+
+    const int row = threadIdx.x / LANES, lane = threadIdx.x % LANES, start = row * stride;
+    if (row >= ROWS) return;
+    const int head = -(phase + start) & (SECTOR - 1);
+    const int end = min(pixels + (-(phase + start + pixels) & (SECTOR - 1)), size - origin - start);
+    const Element* from = home + row * pitch;
+    y += start;
+    UNROLL for (int turn = 0; turn < SPAN; turn += LANES * VECTOR) {
+        const int at = head + lane * VECTOR + turn;
+        Pack<VECTOR> piece;
+        if (at + VECTOR <= end) piece.load(from + at), piece.store(y + at);
+    }
+    // Only an image's own ends can lie within a piece.
+    if (lane == 0 && origin + start == 0) {
+        _Pragma("unroll 1") for (int at = 0; at < head; ++at) y[at] = from[at];
+    }
+    if (lane == 1 && end > head) {
+        _Pragma("unroll 1") for (int at = end - (end - head) % VECTOR; at < end; ++at) y[at] = from[at];
+    }
 }

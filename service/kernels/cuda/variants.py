@@ -18,10 +18,11 @@ class Variant(NamedTuple):
     gradient: bool
     behind: int = 0
     ahead: int = 0
-    threads: int = 256
+    threads: int = 128
     rows: int = 1  # outputs of one thread along a strided axis
     width: int = 1  # outputs of one thread along the contiguous axis
     ragged: bool = False
+    gathered: bool = False
     wide: bool = False
     squares: bool = False
 
@@ -42,22 +43,31 @@ def vector(half: bool) -> int:
     return 8 if half else 4
 
 
+# The shapes below were the fastest on an H200 over planes from 13x13 to 109x109.
+
+
 def columns(half: bool, gradient: bool, behind: int, ahead: int, packed: bool) -> Variant:
-    width = 2 if packed else 1
-    return Variant("columns", half, gradient, behind, ahead, threads=128, rows=16, width=width)
+    width = 2 if packed and not gradient else 1  # the gradient has no registers to spare
+    rows = 16 if gradient or behind + ahead > 4 else 8
+    return Variant("columns", half, gradient, behind, ahead, rows=rows, width=width)
 
 
-def staged(half: bool, gradient: bool, behind: int, ahead: int) -> Variant:
-    width = 2 if half else 1
-    return Variant("staged", half, gradient, behind, ahead, threads=128, rows=16, width=width)
+def staged(half: bool, behind: int, ahead: int) -> list[Variant]:
+    """FLOAT16 has no instructions to spare for idle lanes, so it has two widths to choose from."""
+    rows = 16 if half and behind + ahead > 4 else 12
+    widths = (2, 3) if half else (2,)
+    return [Variant("staged", half, False, behind, ahead, rows=rows, width=each) for each in widths]
 
 
 def rows(half: bool, gradient: bool, behind: int, ahead: int, ragged: bool) -> Variant:
     return Variant("rows", half, gradient, behind, ahead, width=vector(half), ragged=ragged)
 
 
-def planes(half: bool, behind: int, ahead: int) -> Variant:
-    return Variant("planes", half, False, behind, ahead, rows=16)
+def planes(half: bool, behind: int, ahead: int, ragged: bool, narrow: bool) -> Variant:
+    variant = Variant("planes", half, False, behind, ahead, width=2, ragged=ragged)
+    if half:
+        return variant._replace(rows=8, gathered=narrow)
+    return variant._replace(threads=64, rows=16)
 
 
 def sweeps(half: bool, gradient: bool, wide: bool, squares: bool) -> Variant:
@@ -72,10 +82,10 @@ def all_variants() -> Iterator[Variant]:
         if abs(behind - ahead) <= 1 and 0 < behind + ahead < MAX_FUSED_WINDOW
     ]
     for half, (behind, ahead) in product(both, windows):
-        yield planes(half, behind, ahead)
+        yield from staged(half, behind, ahead)
+        yield from (planes(half, behind, ahead, *flags) for flags in product(both, both))
         yield rows(half, False, behind, ahead, ragged=True)
         for gradient in both:
             yield rows(half, gradient, behind, ahead, ragged=False)
-            yield staged(half, gradient, behind, ahead)
             yield from (columns(half, gradient, behind, ahead, packed) for packed in both)
     yield from (sweeps(*flags) for flags in product(both, repeat=4))
