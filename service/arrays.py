@@ -1,7 +1,7 @@
 """The arrays that users hold (NumPy, CuPy, PyTorch), seen as N, C, H, W views with no copy."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -56,16 +56,19 @@ def check_tensor(name: str, dtype: np.dtype[Any], shape: Sequence[int]) -> None:
         raise InvalidTensorError(f"{name}: expected sizes of at least 1, found {tuple(shape)}")
 
 
-def check_alike(name: str, array: Array, first: Array) -> None:
+def check_alike(name: str, array: Array, first: Array, model: str = "the input") -> None:
     if array.shape != first.shape or array.dtype.char != first.dtype.char:
         raise InvalidTensorError(
-            f"{name}: expected {first.dtype.name} {first.shape} like the input, "
+            f"{name}: expected {first.dtype.name} {first.shape} like {model}, "
             f"found {array.dtype.name} {array.shape}"
         )
 
 
-def as_nchw(inputs: Sequence[Array], out: Array | None, layout: Layout) -> list[Array]:
-    """Check the operands, make `out` if need be, and return the inputs and `out` in NCHW order."""
+def operands(
+    given: Sequence[Array], out: Array | None, layout: Layout, view: Callable[[str, Array], Array]
+) -> list[Array]:
+    """Check a call's arrays, make `out` if need be, and return the inputs and `out` as NCHW."""
+    inputs = list(map(view, INPUT_NAMES, given))
     first = inputs[0]
     check_tensor("input", first.dtype, first.shape)
     for gradient in inputs[1:]:
@@ -73,13 +76,20 @@ def as_nchw(inputs: Sequence[Array], out: Array | None, layout: Layout) -> list[
     if out is None:
         out = _empty_like(first)
     else:
+        if not hasattr(out, "__dlpack__"):
+            raise InvalidTensorError(f"out: expected an array, found {type(out).__name__}")
+        out = view("out", out)
         check_alike("out", out, first)
         if not getattr(out.flags, "writeable", True):
             raise InvalidTensorError("out: expected a writable array, found a read-only one")
         if any(size > 1 and not step for size, step in zip(out.shape, out.strides, strict=True)):
             raise InvalidTensorError("out: expected distinct elements, found a broadcast array")
-    operands = [*inputs, out]
-    return [each.transpose(0, 3, 1, 2) for each in operands] if layout == "NHWC" else operands
+        inputs = [each.copy("K") if np.may_share_memory(each, out) else each for each in inputs]
+    return [as_nchw(each, layout) for each in (*inputs, out)]
+
+
+def as_nchw(array: Array, layout: Layout) -> Array:
+    return array.transpose(0, 3, 1, 2) if layout == "NHWC" else array
 
 
 def _empty_like(array: Array) -> Array:

@@ -44,6 +44,14 @@ class Parameters(NamedTuple):
     cross_channel_region: Region = "CHANNELS"
 
 
+SCALAR_NAMES = tuple(name.title().replace("_", "") for name in Parameters._fields)
+
+
+def scalar_fields(parameters: Parameters) -> dict[str, Any]:
+    """The parameters under their names in a descriptor."""
+    return dict(zip(SCALAR_NAMES, parameters, strict=True))
+
+
 def to_float32(value: float) -> float:
     rounded: float = struct.unpack("<f", struct.pack("<f", value))[0]
     return rounded
@@ -105,7 +113,7 @@ def checked(name: str, rule: Callable[..., T], *values: Any) -> T:
         raise InvalidDescriptorError(f"{name}: {error}") from None
 
 
-_OPTION_RULES: dict[str, Callable[[Any], Any]] = {
+OPTION_RULES: dict[str, Callable[[Any], Any]] = {
     "alpha": finite_float32,
     "beta": finite_float32,
     "bias": finite_float32,
@@ -120,10 +128,10 @@ def from_arguments(local_size: int, options: Mapping[str, Any]) -> tuple[Paramet
     """Check the arguments of a Python call."""
     values = {}
     for name, value in options.items():
-        if name not in _OPTION_RULES:
-            nearest = get_close_matches(name.lower(), _OPTION_RULES, 1, 0)[0]
+        if name not in OPTION_RULES:
+            nearest = get_close_matches(name.lower(), OPTION_RULES, 1, 0)[0]
             raise TypeError(f"unexpected argument {name!r}; the nearest known one is {nearest!r}")
-        values[name] = checked(name, _OPTION_RULES[name], value)
+        values[name] = checked(name, OPTION_RULES[name], value)
     layout = values.pop("layout", "NCHW")
     parameters = Parameters(checked("local_size", window_size, local_size), **values)
     region = parameters.cross_channel_region

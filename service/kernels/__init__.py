@@ -3,10 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Unpack
 
-import numpy as np
-
 from service import arrays
-from service.arrays import INPUT_NAMES, Array
+from service.arrays import Array
 from service.errors import InvalidTensorError
 from service.kernels.backend import Backend
 from service.kernels.registry import CPU_BACKENDS, BackendName, choose
@@ -52,13 +50,7 @@ def _call(
     inputs: Sequence[Array], out: Array | None, name: str, parameters: Parameters, layout: Layout
 ) -> Array:
     def compute(backend: Backend, view: Callable[[str, Array], Array]) -> Array:
-        if out is not None and not hasattr(out, "__dlpack__"):
-            raise InvalidTensorError(f"out: expected an array, found {type(out).__name__}")
-        views = list(map(view, INPUT_NAMES, inputs))
-        *sources, result = arrays.as_nchw(views, None if out is None else view("out", out), layout)
-        sources = [
-            each.copy("K") if np.may_share_memory(each, result) else each for each in sources
-        ]
+        *sources, result = arrays.operands(inputs, out, layout, view)
         backend.compute(parameters, sources, result)
         return arrays.returned_like(inputs[0], result, layout) if out is None else out
 

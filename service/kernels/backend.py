@@ -30,6 +30,9 @@ class Backend(ABC):
         """Whether `run` would start at once, with no compiler or device to wait for."""
         return False
 
+    def check_health(self) -> None:  # noqa: B027 (a CPU has nothing to check)
+        """Raise BackendUnavailableError if the device has failed for good."""
+
     def compute(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
         """Compute on N, C, H, W views with any strides. Two inputs mean the gradient."""
         order = memory_order(out)
@@ -45,13 +48,17 @@ class Backend(ABC):
                 slab = [array[start : start + step].transpose(order) for array in (*inputs, out)]
                 self._repack_and_run(_plan(parameters, order, slab), slab[:-1], slab[-1])
 
-    def footprint(self, parameters: Parameters, operands: Sequence[Array]) -> int:
-        """The most host memory that `compute` takes beside the inputs and `out`, given last."""
+    def forecast(self, parameters: Parameters, operands: Sequence[Array]) -> tuple[Plan, int]:
+        """The plan that `compute` will run, and the most host memory that it takes on the way.
+
+        The operands are the inputs and then the output. Only their geometry is read.
+        """
         order = memory_order(operands[-1])
         repacked = sum(not is_dense(array.transpose(order)) for array in operands)
         step = self._slab_images(operands[-1].shape) if repacked else None
         slab = [array[:step].transpose(order) for array in operands]
-        return int(repacked * slab[-1].nbytes + self.scratch_bytes(_plan(parameters, order, slab)))
+        plan = _plan(parameters, order, slab)
+        return plan, repacked * slab[-1].nbytes + self.scratch_bytes(plan)
 
     def _slab_images(self, shape: Sequence[int]) -> int:
         return max(1, self.slab_elements // math.prod(shape[1:]))

@@ -135,7 +135,7 @@ def _sum_long(source: Pointer, sums: Pointer, running: Pointer, sweep: Any) -> N
 
 @compiled
 def _sum_region(
-    values: Pointer, spare: Pointer, running: Pointer, geometry: Any, tile: Any, mirrored: bool
+    values: Pointer, spare: Pointer, running: Pointer, geometry: Any, tile: Any, mirrored: Any
 ) -> Any:
     """Sum along each windowed axis. Returns the buffer with the sums, then the other one."""
     outer, inner = 1, _box_elements(tile)
@@ -210,7 +210,7 @@ def _runs(geometry: Any, tile: Any, part: int) -> Any:
 
 
 @compiled
-def _run_start(geometry: Any, tile: Any, part: int, first_axis: int, number: int) -> Any:
+def _run_start(geometry: Any, tile: Any, part: int, first_axis: Any, number: Any) -> Any:
     """Where a run starts in the tensor, and in the box."""
     in_tensor, in_box, tensor_stride, box_stride = 0, 0, 1, 1
     for axis in range(3, -1, -1):

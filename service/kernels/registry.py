@@ -35,7 +35,7 @@ def choose(name: str, candidates: tuple[str, ...] = tuple(_CLASSES)) -> Choice:
         raise BackendUnavailableError(
             f"backend: expected one of {', '.join(get_args(BackendName))}, found {shown(name)}"
         )
-    passed_over = {}
+    passed_over: dict[str, str] = {}
     for candidate in candidates if name == "auto" else (name,):
         with _loading:
             loaded = _load(candidate)

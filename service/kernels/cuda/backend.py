@@ -43,6 +43,9 @@ class CudaBackend(Backend):
     def scratch_bytes(self, plan: Plan) -> int:
         return 0
 
+    def check_health(self) -> None:
+        check_context()
+
     def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
         with translated_errors():
             if isinstance(out, np.ndarray):

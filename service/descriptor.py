@@ -1,0 +1,190 @@
+"""DirectML's descriptors of the operator and of its gradient."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic.alias_generators import to_snake
+
+from service.arrays import INPUT_NAMES
+from service.errors import InvalidDescriptorError, LimitExceededError
+from service.fields import folded, respelled, validated
+from service.parameters import (
+    SCALAR_NAMES,
+    UINT_MAX,
+    EvenWindow,
+    Parameters,
+    Region,
+    check_region,
+    finite_float32,
+    one_of,
+    scalar_fields,
+    truth,
+    window_size,
+)
+from service.tensor_descriptor import DataType, DirectMLModel, TensorDescriptor, unwrapped
+
+# What DxDispatch allows beside a dispatchable's type and desc. None of it changes the result.
+_DISPATCH_OPTIONS = ("bindPoints", "executionFlags", "dmlCompileType")
+_DEFAULTS = Parameters._field_defaults
+
+Float = Annotated[float, BeforeValidator(finite_float32)]
+
+
+class Descriptor(DirectMLModel):
+    """What the two descriptors have in common."""
+
+    operator: ClassVar[Any]  # a Literal of its DML_OPERATOR_TYPE
+    tensor_names: ClassVar[tuple[str, ...]]  # the inputs, then the output
+
+    input_tensor: TensorDescriptor
+    cross_channel: Annotated[bool, BeforeValidator(truth)] = _DEFAULTS["cross_channel"]
+    local_size: Annotated[int, Field(ge=1, le=UINT_MAX), BeforeValidator(window_size)]
+    alpha: Float = _DEFAULTS["alpha"]
+    beta: Float = _DEFAULTS["beta"]
+    bias: Float = _DEFAULTS["bias"]
+    even_window: Annotated[EvenWindow, BeforeValidator(one_of(EvenWindow))] = "AHEAD"
+    cross_channel_region: Annotated[Region, BeforeValidator(one_of(Region))] = "CHANNELS"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spelled(cls, document: Any) -> dict[str, Any]:
+        is_this_operator = one_of(cls.operator, "DML_OPERATOR_")
+        fields = respelled(unwrapped(document, is_this_operator, _DISPATCH_OPTIONS), cls.names())
+        for name in cls.tensor_names[1:]:
+            given = fields.pop(name, None)
+            try:
+                source = TensorDescriptor.model_validate(fields.get("InputTensor"))
+            except ValueError:
+                continue  # reported under its own name
+            try:
+                given = {} if given is None else TensorDescriptor.spelled(given)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+            fields[name] = {"DataType": source.data_type, "Sizes": source.sizes} | given
+        return fields
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        check_region(self.cross_channel, self.cross_channel_region)
+        first = self.input_tensor
+        for name, tensor in zip(self.tensor_names, self.tensors, strict=True):
+            if tensor.data_type != first.data_type:
+                raise ValueError(
+                    f"{name}.DataType: expected {first.data_type} like InputTensor, "
+                    f"found {tensor.data_type}"
+                )
+            if tensor.sizes != first.sizes:
+                raise ValueError(
+                    f"{name}.Sizes: expected {list(first.sizes)} like InputTensor, "
+                    f"found {list(tensor.sizes)}"
+                )
+        place, strides = f"{self.tensor_names[-1]}.Strides", list(self.output.strides or ())
+        try:
+            if self.output.overlaps_itself():
+                raise ValueError(f"{place}: under {strides} two elements share an address")
+        except np.exceptions.TooHardError:
+            raise LimitExceededError(
+                f"{place}: {strides} interleave the axes too intricately to check for overlap"
+            ) from None
+        return self
+
+    @classmethod
+    def parse(cls, document: Any) -> Self:
+        return validated(cls, document, "descriptor")
+
+    @classmethod
+    def from_scalars(
+        cls,
+        scalars: Mapping[str, Any],
+        data_type: DataType,
+        sizes: Sequence[int],
+        input_strides: Sequence[Sequence[int] | None] = (),
+    ) -> Self:
+        """For forms in which the tensors describe themselves."""
+        try:
+            fields = respelled(scalars, SCALAR_NAMES)
+        except ValueError as error:
+            raise InvalidDescriptorError(f"parameters: {error}") from None
+        for name, strides in zip(cls.tensor_names, input_strides or [None], strict=False):
+            fields[name] = {"DataType": data_type, "Sizes": sizes, "Strides": strides}
+        return cls.parse(fields)
+
+    @cached_property
+    def tensors(self) -> list[TensorDescriptor]:
+        return [getattr(self, to_snake(name)) for name in self.tensor_names]
+
+    @cached_property
+    def inputs(self) -> dict[str, TensorDescriptor]:
+        return dict(zip(INPUT_NAMES, self.tensors[:-1], strict=False))
+
+    @property
+    def output(self) -> TensorDescriptor:
+        return self.tensors[-1]
+
+    @classmethod
+    def input_names(cls) -> tuple[str, ...]:
+        return INPUT_NAMES[: len(cls.tensor_names) - 1]
+
+    @classmethod
+    def output_name(cls) -> str:
+        return to_snake(cls.tensor_names[-1]).removesuffix("_tensor")
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return Parameters(*(getattr(self, name) for name in Parameters._fields))
+
+    def normalised(self) -> dict[str, Any]:
+        """Canonical names, with the operator's defaults filled in and the tensors first."""
+        tensors = {
+            name: {"DataType": tensor.data_type}
+            | tensor.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+            for name, tensor in zip(self.tensor_names, self.tensors, strict=True)
+        }
+        return tensors | scalar_fields(self.parameters)
+
+    def summary(self) -> dict[str, Any]:
+        """The normalised descriptor, and the byte lengths that it implies."""
+        return {
+            "descriptor": self.normalised(),
+            **{f"{name}_bytes": tensor.length for name, tensor in self.inputs.items()},
+            f"{self.output_name()}_bytes": self.output.length,
+            "accepted_bytes": {name: each.accepted_lengths for name, each in self.inputs.items()},
+        }
+
+
+class LrnDescriptor(Descriptor):
+    """DML_LOCAL_RESPONSE_NORMALIZATION_OPERATOR_DESC."""
+
+    operator = Literal["LOCAL_RESPONSE_NORMALIZATION"]
+    tensor_names = ("InputTensor", "OutputTensor")
+
+    output_tensor: TensorDescriptor | None = None
+
+
+class LrnGradDescriptor(Descriptor):
+    """DML_LOCAL_RESPONSE_NORMALIZATION_GRAD_OPERATOR_DESC."""
+
+    operator = Literal["LOCAL_RESPONSE_NORMALIZATION_GRAD"]
+    tensor_names = ("InputTensor", "InputGradientTensor", "OutputGradientTensor")
+
+    input_gradient_tensor: TensorDescriptor | None = None
+    output_gradient_tensor: TensorDescriptor | None = None
+
+
+def parse_either(document: Any) -> Descriptor:
+    """A descriptor of the gradient if its type or its tensors say so, else of the operator."""
+    return (LrnGradDescriptor if _is_gradient(document) else LrnDescriptor).parse(document)
+
+
+def _is_gradient(document: Any) -> bool:
+    if not isinstance(document, dict):
+        return False
+    fields = {folded(key): value for key, value in document.items()}
+    return (
+        str(fields.get("type")).upper().endswith("_GRAD")
+        or any(name.endswith("gradienttensor") for name in fields)
+        or _is_gradient(fields.get("desc"))
+    )

@@ -1,0 +1,52 @@
+"""Pydantic plumbing for documents whose field names may be spelled in several ways."""
+
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from service.errors import InvalidDescriptorError, shown
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_MAX_REPORTED = 3
+
+
+def folded(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
+def respelled(document: Any, names: Collection[str]) -> dict[str, Any]:
+    """The object with its keys spelled as in `names`, whatever their case or underscores."""
+    if not isinstance(document, Mapping):
+        raise ValueError(f"expected a JSON object, found {_kind(document)}")
+    known = {folded(name): name for name in names}
+    spellings: dict[str, str] = {}
+    for key in document:
+        name = known.get(folded(key))
+        if name is None:
+            nearest = known[get_close_matches(folded(key)[:64], known, 1, 0)[0]]
+            raise ValueError(f"unknown field {shown(key)}; the nearest known one is {nearest}")
+        if name in spellings:
+            raise ValueError(f"{name} is given twice, as {shown(spellings[name])} and {shown(key)}")
+        spellings[name] = key
+    return {name: document[key] for name, key in spellings.items()}
+
+
+def _kind(value: Any) -> str:
+    kinds = {str: "a string", list: "an array", bool: "a boolean", type(None): "null"}
+    return kinds.get(type(value), "a number")
+
+
+def validated(model: type[Model], document: Any, what: str) -> Model:
+    """Validate, and report without pydantic's habit of echoing the input."""
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        problems = []
+        for each in error.errors(include_input=False, include_url=False)[:_MAX_REPORTED]:
+            place = ".".join(map(str, each["loc"])) or what
+            message = "required, but missing" if each["type"] == "missing" else each["msg"]
+            problems.append(f"{place}: {message.removeprefix('Value error, ')}")
+        raise InvalidDescriptorError("; ".join(problems)) from None

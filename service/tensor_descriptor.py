@@ -1,0 +1,181 @@
+"""DML_BUFFER_TENSOR_DESC: its fields, its rules and its size arithmetic."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, get_args
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_pascal
+
+from service.arrays import Array
+from service.errors import shown
+from service.fields import folded, respelled
+from service.parameters import UINT_MAX, one_of, whole_number
+
+DataType = Literal["FLOAT32", "FLOAT16"]
+Flag = Literal["NONE", "OWNED_BY_DML"]
+
+DTYPES: dict[DataType, np.dtype[Any]] = {"FLOAT32": np.dtype("<f4"), "FLOAT16": np.dtype("<f2")}
+_OVERLAP_WORK = 10_000  # steps of NumPy's solver: about a millisecond
+
+
+def data_type_of(dtype: np.dtype[Any]) -> DataType:
+    return "FLOAT16" if dtype.itemsize == 2 else "FLOAT32"
+
+
+def _enum(choices: Any, prefix: str, first: int) -> Callable[[Any], Any]:
+    """A rule for an enum of directml.h: by name, long or short, or by number."""
+    by_name, by_number = one_of(choices, prefix), dict(enumerate(get_args(choices), first))
+    return lambda value: by_name(
+        by_number.get(value, value) if type(value) in (int, float) else value
+    )
+
+
+def _flags(value: Any) -> Any:
+    rule = _enum(Flag, "DML_TENSOR_FLAG_", 0)
+    flags = set(map(rule, value if isinstance(value, list) else [value]))
+    return "OWNED_BY_DML" if "OWNED_BY_DML" in flags else "NONE"
+
+
+def _four(value: Any, lowest: int) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple) or len(value) != 4:
+        found = len(value) if isinstance(value, list | tuple) else shown(value)
+        raise ValueError(f"expected a list of exactly 4 numbers (N, C, H, W), found {found}")
+    return tuple(whole_number(each, lowest, UINT_MAX) for each in value)
+
+
+def _dimension_count(value: Any) -> int:
+    if value != 4:
+        raise ValueError(f"expected 4, found {shown(value)}")
+    return 4
+
+
+def _up_to(highest: int) -> BeforeValidator:
+    return BeforeValidator(lambda value: whole_number(value, 0, highest))
+
+
+def unwrapped(document: Any, check_type: Callable[[Any], Any], beside: Sequence[str] = ()) -> Any:
+    """The description inside DxDispatch's {"Type": ..., "Desc": ...}, if that is the form."""
+    if not isinstance(document, dict):
+        return document
+    wrapper = {key: value for key, value in document.items() if folded(key) in ("type", "desc")}
+    if not wrapper:
+        return document
+    parts = respelled(wrapper, ("Type", "Desc"))
+    try:
+        if "Type" in parts:
+            check_type(parts["Type"])
+    except ValueError as error:
+        raise ValueError(f"Type: {error}") from None
+    if "Desc" in parts:
+        return respelled(document, ("Type", "Desc", *beside))["Desc"]
+    return {key: value for key, value in document.items() if key not in wrapper}
+
+
+class DirectMLModel(BaseModel):
+    model_config = ConfigDict(alias_generator=to_pascal, extra="forbid", frozen=True)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+
+class TensorDescriptor(DirectMLModel):
+    """DML_BUFFER_TENSOR_DESC. Sizes and Strides are in N, C, H, W order; strides count elements."""
+
+    data_type: Annotated[DataType, BeforeValidator(_enum(DataType, "DML_TENSOR_DATA_TYPE_", 1))] = (
+        "FLOAT32"
+    )
+    sizes: Annotated[
+        tuple[Annotated[int, Field(ge=1, le=UINT_MAX)], ...],
+        Field(min_length=4, max_length=4),
+        BeforeValidator(lambda value: _four(value, 1)),
+    ]
+    strides: Annotated[
+        Annotated[tuple[Annotated[int, Field(ge=0, le=UINT_MAX)], ...], Field(max_length=4)] | None,
+        BeforeValidator(lambda value: None if value in (None, [], ()) else _four(value, 0)),
+    ] = None
+    dimension_count: Annotated[Literal[4], BeforeValidator(_dimension_count)] = 4
+    total_tensor_size_in_bytes: Annotated[int, Field(ge=0), _up_to(2**64 - 1)] = 0
+    flags: Annotated[Flag, BeforeValidator(_flags)] = "NONE"
+    guaranteed_base_offset_alignment: Annotated[int, Field(ge=0), _up_to(UINT_MAX)] = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spelled(cls, document: Any) -> dict[str, Any]:
+        return cls.spelled(document)
+
+    @classmethod
+    def spelled(cls, document: Any) -> dict[str, Any]:
+        is_buffer = _enum(Literal["BUFFER"], "DML_TENSOR_TYPE_", 1)
+        return respelled(unwrapped(document, is_buffer), cls.names())
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        total, alignment = self.total_tensor_size_in_bytes, self.guaranteed_base_offset_alignment
+        if 0 < total < self.extent:
+            raise ValueError(
+                f"TotalTensorSizeInBytes: expected at least the extent, {self.extent}, "
+                f"found {total}"
+            )
+        if alignment & (alignment - 1) or 0 < alignment < self.dtype.itemsize:
+            raise ValueError(
+                "GuaranteedBaseOffsetAlignment: expected 0, or a power of two no smaller than "
+                f"an element, found {alignment}"
+            )
+        if max(self.extent, self.packed_bytes) >= 2**62:
+            raise ValueError("Sizes: expected a tensor that 62-bit addresses can hold")
+        return self
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return DTYPES[self.data_type]
+
+    @cached_property
+    def packed_bytes(self) -> int:
+        return math.prod(self.sizes) * self.dtype.itemsize
+
+    @cached_property
+    def byte_strides(self) -> tuple[int, ...]:
+        strides = self.strides or [math.prod(self.sizes[axis + 1 :]) for axis in range(4)]
+        return tuple(stride * self.dtype.itemsize for stride in strides)
+
+    @cached_property
+    def extent(self) -> int:
+        steps = zip(self.sizes, self.byte_strides, strict=True)
+        return sum((size - 1) * stride for size, stride in steps) + self.dtype.itemsize
+
+    @cached_property
+    def length(self) -> int:
+        """Bytes of a reply that holds this tensor."""
+        return self.total_tensor_size_in_bytes or self.extent
+
+    @cached_property
+    def accepted_lengths(self) -> list[int]:
+        return sorted({self.extent, (self.extent + 3) & -4, self.length})
+
+    def view(self, memory: Array) -> Array:
+        return np.ndarray(self.sizes, self.dtype, memory, 0, self.byte_strides)
+
+    def outline(self) -> Array:
+        """An array with this geometry and no memory behind it: never read its elements."""
+        anchor = np.empty(1, self.dtype)
+        return np.lib.stride_tricks.as_strided(
+            anchor, self.sizes, self.byte_strides, writeable=False
+        )
+
+    def overlaps_itself(self) -> bool:
+        """Raises numpy.exceptions.TooHardError if finding out would take too long."""
+        if self.strides is None or self.packed_bytes > self.extent:
+            return self.strides is not None
+        rest = self.outline()
+        while rest.ndim:
+            # Two elements that collide first differ on some axis; shift one of them to 0 there.
+            if np.shares_memory(rest[:1], rest[1:], max_work=_OVERLAP_WORK):  # type: ignore[arg-type]
+                return True
+            if rest.ndim == 1:
+                break
+            rest = rest[0]
+        return False

@@ -1,0 +1,38 @@
+"""Raw tensors one after the other: which lengths fit a descriptor, and where each one starts."""
+
+from collections.abc import Mapping
+from itertools import accumulate, product
+
+from service.errors import InvalidTensorError
+from service.tensor_descriptor import TensorDescriptor
+
+Tensors = Mapping[str, TensorDescriptor]
+
+
+def longest(tensors: Tensors) -> int:
+    return sum(tensor.accepted_lengths[-1] for tensor in tensors.values())
+
+
+def offsets(tensors: Tensors, length: int) -> tuple[int, ...]:
+    fitting = [lengths for lengths in _choices(tensors) if sum(lengths) == length]
+    if not fitting:
+        raise wrong_length(tensors, length)
+    if len(fitting) > 1:
+        splits = " or ".join(" + ".join(map(str, lengths)) for lengths in fitting)
+        raise InvalidTensorError(
+            f"{' and '.join(tensors)}: {length} bytes could be {splits}; pad both or neither"
+        )
+    return (0, *accumulate(fitting[0][:-1]))
+
+
+def wrong_length(tensors: Tensors, found: int | str) -> InvalidTensorError:
+    expected = " or ".join(map(str, sorted(set(map(sum, _choices(tensors))))))
+    first = next(iter(tensors.values()))
+    return InvalidTensorError(
+        f"{' and '.join(tensors)}: expected {expected} bytes for {first.data_type} "
+        f"{list(first.sizes)}, found {found}"
+    )
+
+
+def _choices(tensors: Tensors) -> list[tuple[int, ...]]:
+    return list(product(*(tensor.accepted_lengths for tensor in tensors.values())))

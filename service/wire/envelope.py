@@ -1,0 +1,95 @@
+"""Splits a JSON body into a small document and its tensors, which stay unparsed and uncopied."""
+
+import codecs
+import json
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from service import jsontext
+from service.errors import MalformedRequestError
+from service.fields import folded
+from service.wire import PIECE_BYTES
+
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+("\s*:\s*(?=["\[])|")?', re.DOTALL)
+
+
+class TensorText(NamedTuple):
+    """The inside of a JSON string, or a JSON array with its brackets."""
+
+    text: memoryview
+    is_string: bool
+
+
+class Envelope(NamedTuple):
+    document: Any  # where a tensor stood, it has the tensor's number as a string
+    tensors: list[TensorText]
+
+    def tensor(self, name: str, placeholder: Any) -> TensorText:
+        if not isinstance(placeholder, str):
+            raise MalformedRequestError(f"{name}: expected a base64 string or an array of numbers")
+        return self.tensors[int(placeholder)]
+
+
+def is_utf8(body: memoryview) -> bool:
+    return json.detect_encoding(bytes(body[:4])).startswith("utf-8")
+
+
+def as_utf8(body: memoryview) -> memoryview:
+    """Convert UTF-16 or UTF-32, which takes at most 1.5 times the body's size."""
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(bytes(body[:4])))()
+    converted = bytearray()
+    try:
+        for start in range(0, len(body), PIECE_BYTES):
+            piece = bytes(body[start : start + PIECE_BYTES])
+            converted += decoder.decode(piece, start + PIECE_BYTES >= len(body)).encode()
+    except UnicodeError:
+        raise MalformedRequestError("body: expected UTF-8 or UTF-16 text, found neither") from None
+    return memoryview(converted)
+
+
+def split(body: memoryview, tensor_keys: Collection[str]) -> Envelope:
+    """Cut out each string or array that is the value of one of `tensor_keys`."""
+    keys = set(map(folded, tensor_keys))
+    skeleton = bytearray()
+    tensors: list[TensorText] = []
+    copied = at = 0
+    while match := _STRING.search(body, at, copied + jsontext.MAX_DESCRIPTOR_BYTES - len(skeleton)):
+        at = match.end()
+        if match[1] not in (None, b'"') and _key(body[match.start() : match.start(1) + 1]) in keys:
+            skeleton += body[copied:at].tobytes() + b'"%d"' % len(tensors)
+            tensor, at = _tensor_at(body, at)
+            tensors.append(tensor)
+            copied = at
+    jsontext.check_size(len(skeleton) + len(body) - copied, "body")
+    return Envelope(jsontext.parse_bytes(bytes(skeleton + body[copied:]), "body"), tensors)
+
+
+def _key(quoted: memoryview) -> str | None:
+    try:
+        return folded(json.loads(bytes(quoted).decode()))
+    except ValueError:
+        return None  # reported when the whole document is parsed
+
+
+def _tensor_at(body: memoryview, start: int) -> tuple[TensorText, int]:
+    if body[start] == ord('"'):
+        end = _find(body, start + 1, b'"')
+        return TensorText(body[start + 1 : end], is_string=True), end + 1
+    # An array of numbers holds neither of these, so it ends before the next one.
+    following = _find(body, start, b":", b"}")
+    nearby = max(start, following - jsontext.MAX_DESCRIPTOR_BYTES)
+    last = bytes(body[nearby:following]).rfind(b"]")
+    if last < 0:
+        raise MalformedRequestError(
+            f"body: the array at offset {start} is not closed, or holds more than numbers"
+        )
+    return TensorText(body[start : nearby + last + 1], is_string=False), nearby + last + 1
+
+
+def _find(body: memoryview, start: int, *wanted: bytes) -> int:
+    for at in range(start, len(body), PIECE_BYTES):
+        piece = bytes(body[at : at + PIECE_BYTES])
+        if found := [offset for offset in map(piece.find, wanted) if offset >= 0]:
+            return at + min(found)
+    raise MalformedRequestError("body: not valid JSON: it ends within a tensor; was it cut short?")

@@ -1,0 +1,125 @@
+"""Tensors as JSON arrays, flat or nested, converted without a Python object for every element."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import orjson
+
+from service.arrays import Array
+from service.errors import InvalidTensorError, MalformedRequestError
+from service.wire import PIECE_BYTES
+
+_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_WHITESPACE = b" \t\r\n"
+_NUMERIC = b"0123456789+-.eE," + _WHITESPACE
+_BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
+_PIECE_ELEMENTS = 1 << 13
+_OPEN, _CLOSE, _COMMA = b"[],"
+
+
+def decode(name: str, text: memoryview, out: Array) -> bool:
+    """Fill the packed array `out`, and return whether the numbers were nested."""
+    flat = out.reshape(-1)
+    nested = bytes(text[1:PIECE_BYTES]).lstrip().startswith(b"[")
+    shape = out.shape if nested else flat.shape
+    count, shaped = 0, True
+    for piece in _pieces(name, text):
+        values = _values(name, piece.translate(_BLANK_BRACKETS))
+        if count + len(values) <= flat.size:
+            shaped = shaped and _brackets_fit(piece, count, shape)
+            _store(name, values, flat[count : count + len(values)], count)
+        count += len(values)
+    if count != flat.size:
+        raise InvalidTensorError(
+            f"{name}: expected {flat.size} numbers for sizes {list(out.shape)}, found {count}"
+        )
+    if not shaped:
+        raise InvalidTensorError(
+            f"{name}: expected a flat array, or one nested as the sizes {list(out.shape)}"
+        )
+    return nested
+
+
+def _pieces(name: str, text: memoryview) -> Iterator[bytes]:
+    """The text cut at commas, which are dropped."""
+    start = 0
+    while len(text) - start > PIECE_BYTES:
+        piece, comma, _ = bytes(text[start : start + PIECE_BYTES]).rpartition(b",")
+        if not comma or not piece.strip(b"[]" + _WHITESPACE):
+            raise MalformedRequestError(f"{name}: expected numbers with commas between them")
+        yield piece
+        start += len(piece) + 1
+    last = bytes(text[start:])
+    if start and not last.strip(b"[]" + _WHITESPACE):
+        raise MalformedRequestError(f"{name}: expected a number after the last comma")
+    yield last
+
+
+def _values(name: str, piece: bytes) -> Array:
+    try:
+        if not piece.translate(None, _NUMERIC):
+            return np.array(orjson.loads(b"[" + piece + b"]"), np.float64)
+        items = json.loads(f"[{piece.decode()}]", parse_constant=str, parse_int=float)
+        return np.array([_special(item) for item in items], np.float64)
+    except (ValueError, RecursionError):
+        raise MalformedRequestError(
+            f'{name}: expected only JSON numbers, "NaN", "Infinity" and "-Infinity" in the array'
+        ) from None
+
+
+def _special(item: Any) -> float:
+    if isinstance(item, float) and math.isfinite(item):
+        return item
+    if isinstance(item, str) and item in _NON_FINITE:
+        return _NON_FINITE[item]
+    raise ValueError
+
+
+def _store(name: str, values: Array, out: Array, first: int) -> None:
+    with np.errstate(over="ignore"):
+        out[...] = values
+    overflowed = np.isinf(out) & np.isfinite(values)
+    if overflowed.any():
+        raise InvalidTensorError(
+            f"{name}: element {first + overflowed.argmax()} is too large for {out.dtype.name}"
+        )
+
+
+def _brackets_fit(piece: bytes, first: int, shape: tuple[int, ...]) -> bool:
+    """Whether each value, from number `first` on, has just the brackets that its place asks for."""
+    text = np.frombuffer(piece.translate(None, _WHITESPACE), np.uint8)
+    commas = np.flatnonzero(text == _COMMA)
+    starts, ends = np.append(0, commas + 1), np.append(commas, len(text)) - 1
+    index = np.arange(first, first + len(starts))
+    brackets = 0
+    for depth in range(len(shape)):
+        period = math.prod(shape[len(shape) - 1 - depth :])
+        opening, closing = starts[index % period == 0], ends[(index + 1) % period == 0]
+        if (text.take(opening + depth, mode="clip") != _OPEN).any():
+            return False
+        if (text.take(closing - depth, mode="clip") != _CLOSE).any():
+            return False
+        brackets += len(opening) + len(closing)
+    return brackets == piece.count(b"[") + piece.count(b"]")
+
+
+def encode(array: Array) -> Iterator[bytes]:
+    """JSON nested like the array, with digits enough to give each element back exactly."""
+    if array.size <= _PIECE_ELEMENTS:
+        yield _dump(array)
+        return
+    step = _PIECE_ELEMENTS // (array.size // len(array))
+    for start in range(0, len(array), step or 1):
+        yield b"," if start else b"["
+        yield from [_dump(array[start : start + step])[1:-1]] if step else encode(array[start])
+    yield b"]"
+
+
+def _dump(array: Array) -> bytes:
+    values = np.ascontiguousarray(array, np.float32)
+    first, *rest = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY).split(b"null")
+    names = (f'"{json.dumps(value)}"'.encode() for value in values[~np.isfinite(values)].tolist())
+    return first + b"".join(name + after for name, after in zip(names, rest, strict=True))
