@@ -1,0 +1,1 @@
+"""What stands behind the routes of `service.api`. Nothing here is public."""

@@ -1,0 +1,36 @@
+"""Log lines as text or JSON, one line to a record."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+from service.server.settings import Settings
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {}).items()
+        pairs = "".join(f" {name}={value}" for name, value in fields if value is not None)
+        return f"{self.formatTime(record)} {record.levelname} {record.message}{pairs}"
+
+
+def configure(settings: Settings) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter() if settings.log_format == "json" else _TextFormatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    for name in ("lrn", "uvicorn.error"):
+        logging.getLogger(name).setLevel(settings.log_level.upper())

@@ -1,0 +1,114 @@
+"""The server's settings. Each is also an LRN_* variable and, unless secret, a flag."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    FilePath,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from service.kernels.registry import BackendName
+from service.machine import usable_memory
+
+_GIB = 1 << 30
+
+Bytes = Annotated[ByteSize, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_any_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def _default_budget() -> Any:
+    """Half of what the container may use, which leaves room for Python and the compilers."""
+    return min((usable_memory() or 4 * _GIB) // 2, 8 * _GIB)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="LRN_", frozen=True, hide_input_in_errors=True)
+
+    host: str = Field(default="127.0.0.1", min_length=1, description="address to listen on")
+    port: int = Field(default=8000, ge=0, le=65535, description="port to listen on")
+    backend: Annotated[BackendName, _any_case] = Field(
+        default="auto", description="auto, cuda, numba or numpy"
+    )
+    api_key: SecretStr | None = Field(
+        default=None, description="key that every route but health asks for"
+    )
+
+    memory_budget_bytes: Bytes = Field(
+        default_factory=_default_budget,
+        ge=1 << 20,
+        description="memory for all requests; by default half of what is usable, up to 8GiB",
+    )
+    gpu_memory_bytes: Bytes | None = Field(
+        default=None,
+        description="device memory to use; by default four fifths of what is free at the start",
+    )
+    max_body_bytes: Bytes = Field(
+        default=ByteSize(2 * _GIB), description="longest body, once decompressed"
+    )
+    max_tensor_bytes: Bytes = Field(
+        default=ByteSize(_GIB), description="largest tensor, after broadcast or padding"
+    )
+    queue_size: int = Field(
+        default=64, ge=0, description="requests of each size class that may wait for memory"
+    )
+    queue_timeout_seconds: Seconds = Field(default=5, description="longest wait for memory")
+
+    header_timeout_seconds: Seconds = Field(
+        default=10, description="time to send a request's headers"
+    )
+    upload_timeout_seconds: Seconds = Field(default=15, description="longest stall of an upload")
+    download_timeout_seconds: Seconds = Field(default=15, description="longest stall of a download")
+    min_bytes_per_second: Bytes = Field(
+        default=ByteSize(128 << 10),
+        description="slowest average transfer, once its timeout has passed",
+    )
+    drain_seconds: int = Field(
+        default=0, ge=0, description="time to keep serving, not ready, after SIGTERM"
+    )
+    shutdown_timeout_seconds: int = Field(
+        default=25, gt=0, description="time after that to finish requests"
+    )
+
+    log_format: Annotated[Literal["text", "json"], _any_case] = Field(
+        default="text", description="text or json"
+    )
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _any_case] = Field(
+        default="info", description="debug, info, warning or error"
+    )
+    access_log: bool = Field(default=False, description="log a line for each request")
+
+    ssl_certfile: FilePath | None = Field(
+        default=None, description="certificate chain; turns TLS on"
+    )
+    ssl_keyfile: FilePath | None = Field(
+        default=None, description="private key, if not in the certificate file"
+    )
+    ssl_keyfile_password: SecretStr | None = Field(
+        default=None, description="password of the private key"
+    )
+    ssl_ca_certs: FilePath | None = Field(
+        default=None, description="authorities that clients' certificates must come from"
+    )
+
+    @field_validator("api_key")
+    @classmethod
+    def _usable_key(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is None:
+            return None
+        text = key.get_secret_value().strip()  # secret files usually end in a line break
+        if not (text and text.isascii() and text.isprintable()):
+            raise ValueError("expected printable ASCII; to serve without a key, leave it unset")
+        return SecretStr(text)
+
+    @model_validator(mode="after")
+    def _whole_tls(self) -> Self:
+        if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
+            raise ValueError("the TLS options need ssl_certfile too")
+        return self

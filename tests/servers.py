@@ -1,0 +1,87 @@
+"""Real `lrn serve` processes on loopback, for tests and benchmarks."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+
+ROOT = Path(__file__).parent.parent
+LRN = (sys.executable, "-m", "service")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def clean_environment(**settings):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("LRN_")}
+    return inherited | {f"LRN_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+
+
+class Server:
+    def __init__(self, process, port, log):
+        self.process, self.port, self._log = process, port, log
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    def log(self):
+        return self._log.read_text()
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+
+    def memory(self):
+        return psutil.Process(self.process.pid).memory_info().rss
+
+    def metric(self, name):
+        lines = self.http.get("/metrics").text.splitlines()
+        return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name))
+
+    def wait_until_idle(self):
+        wait_until(lambda: self.metric("lrn_budget_used_bytes") == 0)
+
+    def _is_listening(self):
+        assert self.process.poll() is None, self.log()
+        try:
+            self.connect().close()
+        except OSError:
+            return False
+        return True
+
+
+@contextmanager
+def running_server(command=(*LRN, "serve"), port=None, cwd=ROOT, tracebacks=False, **settings):
+    """Start a server with the given settings. On the way out, its log must hold no traceback."""
+    port = port or free_port()
+    with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
+        environment = clean_environment(port=port, **settings)
+        process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log)
+        server = Server(process, port, Path(log.name))
+        try:
+            wait_until(server._is_listening, 240)
+            yield server
+        finally:
+            server.http.close()
+            process.terminate()
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+        assert tracebacks or "Traceback" not in server.log(), server.log()
