@@ -1,0 +1,12 @@
+"""DirectML's Local Response Normalization as a service.
+
+This module is the SDK. `service.kernels` computes in process, `service.presets` translates other
+frameworks' arguments, `service.errors` has the exceptions, and `service.api` makes the app.
+"""
+
+from service import errors, presets
+from service.client import AsyncClient, Client
+from service.errors import LrnError
+from service.version import __version__
+
+__all__ = ["AsyncClient", "Client", "LrnError", "__version__", "errors", "presets"]

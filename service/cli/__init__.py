@@ -1,0 +1,52 @@
+"""The `lrn` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from service.cli import check, identify, run, serve
+from service.cli.terminal import UsageError
+from service.errors import LrnError
+from service.version import __version__
+
+_EXIT_CODES = (
+    "exit codes: 0 success, 1 the input was refused or the work failed, 2 wrong usage, "
+    "3 identify found nothing that fits, 4 identify cannot tell the conventions apart"
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    description = "DirectML's Local Response Normalization: serve it, run it, check it."
+    parser = _Parser(prog="lrn", description=description, epilog=_EXIT_CODES, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"lrn-service {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (serve, run, check, identify):
+        summary = module.__doc__ or ""
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2],
+            help=summary.partition("\n")[0],
+            description=summary,
+            epilog=_EXIT_CODES,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.set_defaults(execute=module.execute, parser=command)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.execute(arguments))
+    except UsageError as error:
+        arguments.parser.error(str(error))
+    except LrnError as error:
+        print(f"lrn: error: {error.detail}", file=sys.stderr)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        print(f"lrn: error: {place}{error.strerror or error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 1

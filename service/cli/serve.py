@@ -1,0 +1,52 @@
+"""Start the HTTP service.
+
+Every flag is also a variable: --port is LRN_PORT. LRN_API_KEY and LRN_SSL_KEYFILE_PASSWORD are
+variables only, which keeps them out of process listings. Sizes may be written as 512MiB.
+"""
+
+import argparse
+
+from pydantic import ValidationError
+
+from service.cli.terminal import UsageError
+from service.server.settings import Settings
+
+_SECRETS = ("api_key", "ssl_keyfile_password")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name, field in Settings.model_fields.items():
+        if name in _SECRETS:
+            continue
+        flag = "--" + name.replace("_", "-")
+        if field.annotation is bool:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
+            continue
+        unstated = field.default is None or field.default_factory is not None
+        default = (
+            field.default.human_readable()
+            if hasattr(field.default, "human_readable")
+            else field.default
+        )
+        description = field.description if unstated else f"{field.description} (default {default})"
+        parser.add_argument(flag, metavar=name.rpartition("_")[2].upper(), help=description)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    given = {
+        name: value
+        for name, value in vars(arguments).items()
+        if name in Settings.model_fields and value is not None
+    }
+    try:
+        settings = Settings(**given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0]) if first["loc"] else ""
+        source = "--" + name.replace("_", "-") if name in given else f"LRN_{name.upper()}"
+        message = first["msg"].removeprefix("Value error, ")
+        raise UsageError(f"{source}: {message}" if name else message) from None
+    from service.server.run import serve  # FastAPI is slow to import, and only this needs it
+
+    serve(settings)
+    return 0

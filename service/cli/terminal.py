@@ -1,0 +1,46 @@
+"""What the commands share for talking to the user."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+from service.wire.query import scalar
+
+
+class UsageError(Exception):
+    """The arguments do not make sense together."""
+
+
+def ruled(rule: Callable[[Any], Any]) -> Callable[[str], Any]:
+    """An argparse type that applies a parameter's own rule."""
+
+    def convert(text: str) -> Any:
+        try:
+            return rule(scalar(text))
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+@contextmanager
+def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
+    """Shows only on a terminal, and only once the work has taken a moment."""
+    with tqdm(unit=unit, disable=None, delay=0.3, leave=False) as bar:
+
+        def report(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield report
+
+
+def print_json(document: Any) -> None:
+    """Indented, with each list of numbers on one line."""
+    text = json.dumps(document, indent=2)
+    print(re.sub(r"\[\n[\d,\s]+\]", lambda match: json.dumps(json.loads(match[0])), text))

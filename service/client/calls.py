@@ -1,0 +1,158 @@
+"""Requests and the reading of their replies, with no I/O."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import httpx
+import numpy as np
+import orjson
+import pybase64
+
+from service import arrays
+from service.arrays import INPUT_NAMES, Array
+from service.errors import ConnectionFailedError, LrnError
+from service.parameters import Parameters, scalar_fields
+from service.wire import BINARY, JSON, base64_text
+
+Encoding = Literal["binary", "base64"]
+
+_SLICE_BYTES = 1 << 18
+
+
+class Call:
+    """A request whose reply is JSON. It can be sent again after a failure."""
+
+    def __init__(self, method: str, path: str, body: bytes = b"") -> None:
+        self.method, self.path, self._body = method, path, body
+        self.headers = {"Content-Type": JSON} if body else {}
+        self.result: Any = None
+        self._received = bytearray()
+
+    def body(self) -> bytes | Iterator[bytes]:
+        return self._body
+
+    def begin(self, response: httpx.Response) -> None:
+        self._received.clear()
+
+    def feed(self, piece: bytes) -> None:
+        self._received += piece
+
+    def finish(self) -> None:
+        try:
+            self.result = orjson.loads(self._received)
+        except ValueError:
+            raise not_our_service(self.path) from None
+
+
+def not_our_service(path: str) -> LrnError:
+    return LrnError(f"the reply to {path} is not an LRN service's; check the URL")
+
+
+class Part(Call):
+    """The operator or its gradient on some images. The last operand receives the result."""
+
+    def __init__(
+        self, parameters: Parameters, operands: Sequence[Array], encoding: Encoding
+    ) -> None:
+        gradient = len(operands) == 3
+        super().__init__("POST", "lrn/grad" if gradient else "lrn")
+        self._out, self._encoding = operands[-1], encoding
+        *inputs, self._target = (_dense(array, keep=array is not self._out) for array in operands)
+        names = ("InputGradientTensor", "OutputGradientTensor") if gradient else ("OutputTensor",)
+        tensors = zip(("InputTensor", *names), map(_describe, (*inputs, self._target)), strict=True)
+        self._descriptor = orjson.dumps(dict(tensors) | scalar_fields(parameters))
+        self._payloads, self._sink = list(map(_bytes_of, inputs)), _bytes_of(self._target)
+        self._output_key = "output_gradient" if gradient else "output"
+        self._filled = 0
+        if encoding == "binary":
+            self.headers = {"Content-Type": BINARY, "LRN-Descriptor": self._descriptor.decode()}
+            length = sum(map(len, self._payloads))
+        else:
+            self.headers = {"Content-Type": JSON}
+            length = sum(map(len, self._as_json([b""] * len(inputs))))
+            length += sum(base64_text.encoded_length(len(each)) for each in self._payloads)
+        self.headers["Content-Length"] = str(length)
+
+    def body(self) -> Iterator[bytes]:
+        if self._encoding == "base64":
+            yield from self._as_json(self._payloads)
+            return
+        for payload in self._payloads:
+            for start in range(0, len(payload), _SLICE_BYTES):
+                yield payload[start : start + _SLICE_BYTES]
+
+    def _as_json(self, payloads: Sequence[Any]) -> Iterator[bytes]:
+        before = b'{"descriptor":' + self._descriptor
+        for name, payload in zip(INPUT_NAMES, payloads, strict=False):
+            yield before + b',"%s":"' % name.encode()
+            yield from base64_text.encode(payload)
+            before = b'"'
+        yield b'"}'
+
+    def begin(self, response: httpx.Response) -> None:
+        if "lrn-backend" not in response.headers:
+            raise not_our_service(self.path)
+        super().begin(response)
+        self._filled = 0
+
+    def feed(self, piece: bytes) -> None:
+        (self._store if self._encoding == "binary" else super().feed)(piece)
+
+    def _store(self, piece: bytes) -> None:
+        end = self._filled + len(piece)
+        if end > len(self._sink):
+            raise not_our_service(self.path)
+        self._sink[self._filled : end] = piece
+        self._filled = end
+
+    def finish(self) -> None:
+        if self._encoding == "base64":
+            super().finish()
+            self._store(pybase64.b64decode(self.result[self._output_key], validate=True))
+        if self._filled != len(self._sink):
+            raise ConnectionFailedError(
+                f"the reply ended after {self._filled} of {len(self._sink)} bytes"
+            )
+        if self._target is not self._out:
+            self._out[...] = self._target
+
+
+def _dense(array: Array, keep: bool) -> Array:
+    """The array itself if its memory can travel as it lies, whatever the order of its axes."""
+    little = array.dtype.newbyteorder("<")
+    if array.dtype == little and array.transpose(arrays.memory_order(array)).flags.c_contiguous:
+        return array
+    return np.ascontiguousarray(array, little) if keep else np.empty(array.shape, little)
+
+
+def _bytes_of(array: Array) -> Any:
+    return memoryview(array.transpose(arrays.memory_order(array)).reshape(-1).view(np.uint8))
+
+
+def _describe(array: Array) -> dict[str, Any]:
+    tensor = {"DataType": array.dtype.name.upper(), "Sizes": array.shape}
+    if not array.flags.c_contiguous:
+        steps = zip(array.shape, array.strides, strict=True)
+        tensor["Strides"] = [step // array.itemsize if size > 1 else 0 for size, step in steps]
+    return tensor
+
+
+def images_per_part(
+    operands: Sequence[Array], encoding: Encoding, limits: Mapping[str, int], concurrency: int
+) -> int:
+    """The whole batch if the server takes it, or else so many that all parts in flight fit."""
+    inputs, images = len(operands) - 1, len(operands[0])
+    text = 4 / 3 if encoding == "base64" else 1
+    memory_per_byte = 2.5 * text * inputs if encoding == "base64" else inputs + 1
+    # The margins cover the server's rounding of buffers, its scratch and the descriptor.
+    by_memory = 0.85 * limits.get("max_request_memory_bytes", math.inf) / memory_per_byte
+    by_body = (limits.get("max_body_bytes", math.inf) - (0 if text == 1 else 1024)) / (
+        text * inputs
+    )
+    by_size = min(limits.get("max_tensor_bytes", math.inf), by_body)
+    if operands[0].nbytes <= min(by_size, by_memory):
+        return images
+    return max(
+        1, int(min(by_size, by_memory / concurrency, 64 << 20) * images // operands[0].nbytes)
+    )
