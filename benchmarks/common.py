@@ -15,8 +15,6 @@ from tests import oracle
 
 LAYERS = [(96, 55, 55), (256, 27, 27), (192, 56, 56)]
 UNTUNED_LAYERS = [(64, 109, 109), (384, 13, 13), (50, 37, 46)]
-# Strong enough that a wrong window fails the check.
-ALPHA = 0.5
 
 
 def label(shape: tuple[int, ...]) -> str:

@@ -10,7 +10,6 @@ import numpy as np
 
 from benchmarks import peers
 from benchmarks.common import (
-    ALPHA,
     LAYERS,
     UNTUNED_LAYERS,
     Report,
@@ -20,6 +19,7 @@ from benchmarks.common import (
     verify,
     verify_peer,
 )
+from benchmarks.peers import ALPHA
 from service.arrays import Array
 from service.kernels import lrn, lrn_grad
 from service.kernels.registry import choose

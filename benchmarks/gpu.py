@@ -10,7 +10,6 @@ import torch
 from torch.nn import functional
 
 from benchmarks.common import (
-    ALPHA,
     LAYERS,
     UNTUNED_LAYERS,
     Report,
@@ -20,6 +19,7 @@ from benchmarks.common import (
     verify_peer,
 )
 from benchmarks.cudnn import CudnnLrn
+from benchmarks.peers import ALPHA
 from service.kernels import lrn, lrn_grad
 from tests.samples import REGIONS
 

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from service.arrays import Array
+# Strong enough that a wrong window fails the check.
+ALPHA = 0.5
 
-Layer = Callable[[Array], Array]
+Layer = Callable[[Any], Any]
 
 
 def onnx_runtime(size: int, threads: int = 1, **attributes: float) -> Layer:

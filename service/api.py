@@ -68,7 +68,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         **{f"{base}/infer": inference_protocol.infer for base in inference_protocol.MODEL_PATHS},
     }
     for path, handler in handlers.items():
-        app.router.routes.append(Route(path, _Streaming(handler), methods=["POST"]))
+        app.router.routes.append(Route(path, _Streaming(path, handler), methods=["POST"]))
     _add_service_routes(app, engine, metrics)
     _add_inference_routes(app, engine)
     _add_docs(app)
@@ -79,10 +79,11 @@ def create_app(settings: Settings | None = None) -> FastAPI:
 class _Streaming:
     """An endpoint that reads its own body. FastAPI's would read all of it before admission."""
 
-    def __init__(self, handler: Handler) -> None:
-        self.handler = handler
+    def __init__(self, path: str, handler: Handler) -> None:
+        self.path, self.handler = path, handler
 
     async def __call__(self, scope: Scope, _receive: Receive, _send: Send) -> None:
+        scope["route"] = self  # as FastAPI's own routes do, for the metrics
         exchange: Exchange = scope[EXCHANGE]
         exchange.engine.check_alive()
         exchange.upload.check()

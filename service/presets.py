@@ -82,12 +82,15 @@ def onednn(
 
 
 def openvino(axes: Sequence[int], alpha: float, beta: float, bias: float, size: int) -> Arguments:
-    """OpenVINO's LRN-1, for axes [1], [2, 3] and [1, 2, 3]."""
+    """OpenVINO's LRN-1, as it is specified, for axes [1], [2, 3] and [1, 2, 3].
+
+    Its CPU plugin differs: that cuts bias to a whole number, and takes [1, 2, 3] for [2, 3].
+    """
     numbers = checked("axes", _axes, axes)
     return _centred(checked("size", window_size, size), alpha, beta, bias, numbers)
 
 
-_REGIONS: dict[tuple[int, ...], Options] = {
+_REGIONS: dict[tuple[int, ...], dict[str, Any]] = {
     (1,): {},
     (2, 3): {"cross_channel": False},
     (1, 2, 3): {"cross_channel_region": "VOLUME"},

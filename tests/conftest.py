@@ -1,9 +1,13 @@
 import ctypes
 import functools
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from service.cli import main
+from tests.servers import running_server
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -26,7 +30,13 @@ def has_gpu():
         return False
 
 
+def pytest_addoption(parser):
+    parser.addoption("--peers", action="store_true", help="also run the tests with heavy peers")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("peers") and not item.config.getoption("--peers"):
+        pytest.skip("runs with --peers")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("no NVIDIA GPU")
 
@@ -36,3 +46,36 @@ def pytest_runtest_setup(item):
 )
 def backend(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def server():
+    with running_server() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def small_server():
+    with running_server(
+        backend="numpy", max_tensor_bytes="1MiB", max_body_bytes="3MiB", memory_budget_bytes="24MiB"
+    ) as running:
+        yield running
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command line in a fresh folder, and returns its exit code and what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        try:
+            code = main(line.split())
+        except SystemExit as stop:
+            code = stop.code
+        printed = capsys.readouterr()
+        assert printed.err.count("\n") == (code in (1, 2)), printed.err
+        return code, printed.out + printed.err
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)

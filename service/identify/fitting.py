@@ -11,7 +11,6 @@ from service.arrays import Array
 
 _BETAS = np.geomspace(0.04, 10, 17)
 _USUAL_BETAS = (0.75, 0.5, 1.0)
-_SLACK = 1.3  # a rounder value is taken if its residual is no more than this times the best
 
 
 class Fit(NamedTuple):
@@ -66,7 +65,7 @@ class Samples:
     ) -> Fit:
         """The best fit, with each unknown cut to the fewest digits that the data allow."""
         fit = self.best(scale, beta, bias)
-        allowed = _SLACK * fit.residual + 1e-8
+        allowed = _as_good_as(fit)
 
         def first(values: Iterable[float], refit: Callable[[float], Fit]) -> Fit:
             return next((each for each in map(refit, values) if each.residual <= allowed), fit)
@@ -87,7 +86,12 @@ class Samples:
     def settles_beta(self, fit: Fit, scale: float | None, bias: float | None) -> bool:
         """False if another beta does as well, as it does when the sums barely move D."""
         other = self.linear(scale, 1.05 * fit.beta, bias)
-        return other.residual > _SLACK * fit.residual + 1e-8
+        return other.residual > _as_good_as(fit)
+
+
+def _as_good_as(fit: Fit) -> float:
+    """The largest residual that differs from the fit's only by noise and float32's rounding."""
+    return 1.3 * fit.residual + 1e-7
 
 
 def _roundings(value: float) -> list[float]:

@@ -55,7 +55,14 @@ def serve(settings: Settings) -> None:
         ssl_ca_certs=str(settings.ssl_ca_certs) if settings.ssl_ca_certs else None,
         ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
     )
+    try:
+        config.load()
+    except ssl.SSLError as error:
+        raise OSError(f"the TLS certificate, key or authorities cannot be used: {error}") from None
     # The compilers leave many objects, which every full collection would walk while requests wait.
     gc.collect()
     gc.freeze()
-    _Server(config, app.state.engine).run()
+    try:
+        _Server(config, app.state.engine).run()
+    except SystemExit as stop:  # uvicorn has logged why; its own code means something else here
+        sys.exit(1 if stop.code else 0)
