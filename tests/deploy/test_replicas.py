@@ -1,0 +1,178 @@
+"""Two replicas behind a real nginx, with deploy/nginx.conf, under load from the SDK."""
+
+import json
+import shutil
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import pytest
+
+from service import Client
+from service.errors import LimitExceededError
+from tests.oracle import assert_close, check, lrn
+from tests.samples import STRONG, tensor
+from tests.servers import ROOT, free_port, running_server, wait_until
+
+NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
+pytestmark = pytest.mark.skipif(not NGINX, reason="nginx is not installed")
+
+SETTINGS = {"backend": "numpy", "access_log": True, "log_format": "json", "max_body_bytes": "16MiB"}
+CALLERS, MOST_CALLS = 2, 20_000
+SMALL = (1, 16, 27, 27)
+LARGE = tensor((4, 96, 55, 55))  # beyond nginx's default limit of 1 MB
+
+
+def answers(url):
+    try:
+        httpx.get(f"{url}/health/live", trust_env=False)
+    except httpx.TransportError:
+        return False
+    return True
+
+
+def served(replica):
+    """The body length of each call that the replica has answered with 200."""
+    *lines, _unfinished = replica.log().split("\n")
+    return [
+        entry["received_bytes"]
+        for entry in map(json.loads, lines)
+        if (entry.get("method"), entry.get("status")) == ("POST", 200)
+    ]
+
+
+class Site:
+    def __init__(self, stack, folder):
+        self.stack = stack
+        self.replicas = [self.start_replica(), self.start_replica()]
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        config = (ROOT / "deploy/nginx.conf").read_text()
+        ports = {8080: port, 8001: self.replicas[0].port, 8002: self.replicas[1].port}
+        for example, actual in ports.items():
+            assert config.count(f"127.0.0.1:{example}") == 1
+            config = config.replace(f"127.0.0.1:{example}", f"127.0.0.1:{actual}")
+        (folder / "nginx.conf").write_text(config)
+        nginx = subprocess.Popen([NGINX, "-p", folder, "-c", folder / "nginx.conf"])
+        stack.callback(nginx.wait, 10)
+        stack.callback(nginx.terminate)
+        wait_until(lambda: nginx.poll() is not None or answers(self.url))
+        assert nginx.poll() is None
+
+    def start_replica(self, port=None):
+        return self.stack.enter_context(running_server(port=port, **SETTINGS))
+
+    def restart(self, index):
+        self.replicas[index] = self.start_replica(self.replicas[index].port)
+        self.wait_until_serving(*self.replicas)
+
+    def wait_until_serving(self, *replicas):
+        for replica in replicas:
+            goal = len(served(replica)) + 10
+            wait_until(lambda replica=replica, goal=goal: len(served(replica)) >= goal)
+
+
+@contextmanager
+def steady_load(url):
+    """Call until the block ends. A lost call or a wrong result is raised then."""
+    stop = threading.Event()
+
+    def call(first_seed):
+        for count in range(MOST_CALLS):
+            if stop.wait(0.005):
+                return count
+            x = tensor(SMALL, seed=first_seed + count)  # all differ, so a swapped reply would show
+            check(client.lrn(x, 5, **STRONG), x, 5, **STRONG)
+        raise AssertionError("the load ended before the test did")
+
+    with Client(url, trust_env=False) as client, ThreadPoolExecutor(CALLERS) as pool:
+        callers = [pool.submit(call, at * MOST_CALLS) for at in range(CALLERS)]
+        try:
+            yield
+        finally:
+            stop.set()
+            print(sum(caller.result() for caller in callers), "small calls, all correct")
+
+
+class HeldUpload(httpx.SyncByteStream):
+    """A body that pauses after its first megabyte, until it is released."""
+
+    def __init__(self, stream, release):
+        self.stream, self.release = stream, release
+
+    def __iter__(self):
+        sent = 0
+        for piece in self.stream:
+            assert sent < 1 << 20 or self.release.wait(30)
+            sent += len(piece)
+            yield piece
+
+
+@contextmanager
+def calls_in_flight(url, replica):
+    """Keep large calls half sent during the block, one or more of them on the replica.
+
+    They must end correctly after it. Yields a list that then has an item for each retry.
+    """
+    count = CALLERS + 2  # with this many, least_conn cannot give them all to the other replica
+    release, attempts, retries = threading.Event(), [], []
+
+    def hold(request):
+        if request.method == "POST":
+            attempts.append(request)
+            request.stream = HeldUpload(request.stream, release)
+
+    expected = lrn(LARGE, 5, **STRONG)
+    client = Client(url, trust_env=False, event_hooks={"request": [hold]})
+    with client, ThreadPoolExecutor(count) as pool:
+        calls = [pool.submit(client.lrn, LARGE, 5, **STRONG) for _ in range(count)]
+        try:
+            wait_until(lambda: replica.metric("lrn_budget_used_bytes") >= 2 * LARGE.nbytes)
+            yield retries
+        finally:
+            release.set()
+        for call in calls:
+            assert_close(call.result(), expected)
+    retries += attempts[count:]
+    print(f"{count} large calls, all correct, after {len(retries)} retries")
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with ExitStack() as stack:
+        yield Site(stack, tmp_path_factory.mktemp("nginx"))
+
+
+def test_a_rolling_restart_loses_no_call(site):
+    with steady_load(site.url):
+        site.wait_until_serving(*site.replicas)
+        for index, old in enumerate(tuple(site.replicas)):
+            before = len(served(old))
+            with calls_in_flight(site.url, old):
+                old.process.terminate()
+                wait_until(lambda old=old: not answers(old.url))
+                assert old.process.poll() is None
+            assert old.process.wait(20) == 0
+            # It finished a large call itself, after it had stopped listening.
+            assert max(served(old)[before:]) >= LARGE.nbytes
+            site.restart(index)
+
+
+def test_a_killed_replica_loses_no_call(site):
+    victim, survivor = site.replicas
+    with steady_load(site.url):
+        site.wait_until_serving(victim, survivor)
+        with calls_in_flight(site.url, victim) as retries:
+            victim.process.kill()
+            victim.process.wait()
+        assert retries, "the kill interrupted no call"
+        site.wait_until_serving(survivor)
+        site.restart(0)
+
+
+def test_a_refusal_reaches_a_client_that_is_still_uploading(site):
+    headers = {"Content-Type": "application/json"}
+    reply = httpx.post(f"{site.url}/lrn", content=bytes(64 << 20), headers=headers, trust_env=False)
+    assert (reply.status_code, reply.json()["code"]) == (413, LimitExceededError.code)
