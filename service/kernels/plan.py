@@ -7,8 +7,8 @@ from typing import NamedTuple
 from service.parameters import Parameters, to_float32
 
 _SMALLEST_NORMAL = 2.0**-126
-# Roundings of 2^-24 each that fit in the promised 1e-5, with room left for the power itself.
-_ROUNDING_ALLOWANCE = 120
+# Roundings of 2^-24 each that fit in the promised accuracy, with room left for the power itself.
+_FLOAT32_ALLOWANCE, _FLOAT16_ALLOWANCE = 120, 2400
 
 
 class Axis(NamedTuple):
@@ -93,7 +93,8 @@ def make_plan(
     scale = to_float32(parameters.alpha) / parameters.local_size
     beta, bias = to_float32(parameters.beta), to_float32(parameters.bias)
     ordinary = all(value == 0 or _SMALLEST_NORMAL <= value < 2.0**120 for value in (scale, bias))
-    wide = not ordinary or _roundings(axes, beta, gradient) > _ROUNDING_ALLOWANCE
+    allowance = _FLOAT16_ALLOWANCE if half else _FLOAT32_ALLOWANCE
+    wide = not ordinary or _roundings(axes, beta, gradient) > allowance
     return Plan((*[Axis(1)] * (4 - len(axes)), *axes), half, gradient, scale, beta, bias, wide)
 
 

@@ -50,7 +50,7 @@ def test_a_compile_error_would_show():
         Parameters,
         st.integers(1, 14) | st.just(2**32 - 1),
         alpha=st.just(1.0),
-        beta=st.sampled_from([0.75, 50]),
+        beta=st.sampled_from([0.75, 5000]),
         bias=st.just(1.0),
         cross_channel=st.booleans(),
         even_window=st.sampled_from(["AHEAD", "BEHIND"]),

@@ -154,7 +154,7 @@ def test_powers_near_the_end_of_the_range(backend, beta, scale):
 
 @every_type
 @every_region
-@pytest.mark.parametrize("beta", [5, 11.9, -11.9, 40, 3000, -1e5])
+@pytest.mark.parametrize("beta", [5, 11.9, -11.9, 40, 190, 3000, -1e5])
 def test_a_large_beta_does_not_magnify_rounding(backend, dtype, region, beta):
     x = tensor((2, 20, 12, 12), dtype, scale=1)
     check_both(backend, x, 5, alpha=0.1 / abs(beta), beta=beta, **region)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import cupy
@@ -48,10 +48,15 @@ class CudaBackend(Backend):
 
     def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
         with translated_errors():
-            if isinstance(out, np.ndarray):
-                self._run_from_host(plan, inputs, out)
-            else:
+            if not isinstance(out, np.ndarray):
                 run_on_device(plan, inputs, out)
+                return
+            with suppress(cupy.cuda.memory.OutOfMemoryError):
+                self._run_from_host(plan, inputs, out)
+                return
+            # A small array may have split a large cached block, which CuPy then could not free.
+            self.pool.free_all_blocks()
+            self._run_from_host(plan, inputs, out)
 
     def _run_from_host(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
         stream = self._stream()
