@@ -1,11 +1,14 @@
 """The CUDA kernels beside a device copy, cuDNN, PyTorch and torch.compile. Batch 128, cold L2."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -21,7 +24,8 @@ from benchmarks.common import (
 from benchmarks.cudnn import CudnnLrn
 from benchmarks.peers import ALPHA
 from service.kernels import lrn, lrn_grad
-from tests.samples import REGIONS
+from service.kernels.registry import choose
+from tests.samples import REGIONS, tensor
 
 BATCH = 128
 REPEATS = 25
@@ -113,7 +117,7 @@ def channels(report: Report) -> None:
 def others(report: Report) -> None:
     for case in cases(LAYERS + UNTUNED_LAYERS):
         row = {f"Size {size}": case.ours(size, beta=0.6) for size in (2, 3, 4, 7, 8, 9)}
-        row |= {f"Size 5, Beta {beta}": case.ours(beta=beta) for beta in (2.5, 20)}
+        row |= {f"Size 5, Beta {beta}": case.ours(beta=beta) for beta in (2.5, 8, 20)}
         report.add("Other sizes at Beta 0.6, and other Betas: times a copy", case.row | row)
 
 
@@ -146,7 +150,38 @@ def growth(report: Report) -> None:
         report.add("Growth at 192x56x56 f32: times size 5", row)
 
 
-SECTIONS = {each.__name__: each for each in (channels, others, nhwc, spatial, gradient, growth)}
+def transfers(report: Report) -> None:
+    """Host arrays in and out, as the server's workers run them."""
+    x = tensor((32, *LAYERS[0]))
+    backend: Any = choose("cuda").backend
+
+    def repeat(pair: list[Any]) -> None:
+        for _ in range(REPEATS):
+            lrn(pair[0], 5, alpha=ALPHA, backend="cuda", out=pair[1])
+
+    for name, allocate, threads in (
+        ("Pageable", bytearray, 1),
+        *(("Pinned", backend.pinned, n) for n in (1, 4)),
+    ):
+        pairs = [
+            [np.ndarray(x.shape, x.dtype, allocate(x.nbytes)) for _ in "xy"] for _ in range(threads)
+        ]
+        for pair in pairs:
+            pair[0][...] = x
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(repeat, pairs))
+            verify(pairs[-1][1][-1:], x[-1:], 5, alpha=ALPHA)
+            start = time.perf_counter()
+            list(pool.map(repeat, pairs))
+            each = 1000 * (time.perf_counter() - start) / (REPEATS * threads)
+        report.add(
+            "37 MB to the GPU and back", {"Memory": name, "Streams": threads, "ms a tensor": each}
+        )
+
+
+SECTIONS = {
+    each.__name__: each for each in (channels, others, nhwc, spatial, gradient, growth, transfers)
+}
 
 
 def main() -> None:

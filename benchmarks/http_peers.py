@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import sysconfig
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,9 @@ def serve_triton(port: int) -> None:
     from pytriton.triton import Triton, TritonConfig
 
     layer = peers.onnx_runtime(5, threads=0, alpha=peers.ALPHA)
+    # Triton's own process must find this environment's Python and its library.
+    os.environ["PATH"] = f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"
+    os.environ["LD_LIBRARY_PATH"] = sysconfig.get_config_var("LIBDIR")
     # By default it would also open gRPC and metrics ports, on every interface.
     config = TritonConfig(http_address=HOST, http_port=port, allow_grpc=False, allow_metrics=False)
     with Triton(config=config) as triton:

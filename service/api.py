@@ -57,18 +57,20 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={HTTPException: _routing_error},
     )
     app.state.engine = engine
-    app.add_middleware(Gate, engine=engine, metrics=metrics)
     handlers: dict[str, Handler] = {
         "/lrn": partial(forms.operate, kind=LrnDescriptor),
         "/lrn/grad": partial(forms.operate, kind=LrnGradDescriptor),
         "/lrn/validate": forms.validate,
         **{f"{base}/infer": inference_protocol.infer for base in inference_protocol.MODEL_PATHS},
     }
-    for path, handler in handlers.items():
-        app.router.routes.append(Route(path, _Streaming(path, handler), methods=["POST"]))
+    endpoints = {path: _Streaming(path, handler) for path, handler in handlers.items()}
+    app.router.routes += [Route(path, each, methods=["POST"]) for path, each in endpoints.items()]
+    shortcuts = {path: each for path, each in endpoints.items() if "{" not in path}
+    app.add_middleware(Gate, engine=engine, metrics=metrics, shortcuts=shortcuts)
     _add_service_routes(app, engine, metrics)
     _add_inference_routes(app, engine)
     _add_docs(app)

@@ -5,7 +5,7 @@ import os
 import platform
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ class _Work(NamedTuple):
     capacity: int  # elements in each buffer of a thread's scratch
     scratch_bytes: int  # of one thread
     useful_threads: int
+    specialisation: tuple[Any, ...]  # what Numba compiles a kernel for
 
 
 class NumbaBackend(Backend):
@@ -45,7 +46,7 @@ class NumbaBackend(Backend):
         if platform.machine() in ("x86_64", "AMD64") and not get_host_cpu_features().get("f16c"):
             raise BackendUnavailableError("this processor lacks the F16C instructions")
         self.threads = usable_cores()
-        self._compiled: set[tuple[bool, bool, bool, bool]] = set()
+        self._compiled: set[tuple[Any, ...]] = set()
         self._start_pool()
         if hasattr(os, "register_at_fork"):  # a forked child has the pool, but not its threads
             os.register_at_fork(after_in_child=self._start_pool)
@@ -55,7 +56,7 @@ class NumbaBackend(Backend):
         self._pool = ThreadPoolExecutor(usable_cores(), "lrn-numba")
 
     def is_warm(self, plan: Plan) -> bool:
-        return _specialisation(plan) in self._compiled
+        return _work(plan).specialisation in self._compiled
 
     def scratch_bytes(self, plan: Plan) -> int:
         work = _work(plan)
@@ -64,22 +65,23 @@ class NumbaBackend(Backend):
     def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
         work = _work(plan)
         threads = min(self.threads, work.useful_threads)
-
-        def run_share(thread: int) -> None:
-            # Taken here, so that the arrays outlive each thread even if the caller is gone.
-            addresses = (inputs[0].ctypes.data, inputs[-1].ctypes.data, out.ctypes.data)
-            scratch = np.empty(work.scratch_bytes, np.uint8)
-            first, last = work.tiles * thread // threads, work.tiles * (thread + 1) // threads
-            share = (first, last, (scratch.ctypes.data + 63) & -64, work.capacity)
-            work.kernel(addresses, *work.types, work.geometry, work.constants, share)
-
-        others = [self._pool.submit(run_share, thread) for thread in range(1, threads)]
+        share = partial(_run_share, work, (*inputs, out), threads)
+        others = [self._pool.submit(share, thread) for thread in range(1, threads)]
         try:
-            run_share(0)
+            share(0)
         finally:
             for other in others:
                 other.result()
-        self._compiled.add(_specialisation(plan))
+        self._compiled.add(work.specialisation)
+
+
+def _run_share(work: _Work, operands: Sequence[Array], threads: int, thread: int) -> None:
+    # Addresses are taken here, so that the arrays outlive the thread even if its caller is gone.
+    addresses = [array.ctypes.data for array in operands]
+    share = (work.tiles * thread // threads, work.tiles * (thread + 1) // threads, work.capacity)
+    scratch = np.empty(work.scratch_bytes, np.uint8)
+    three = (addresses[0], addresses[-2], addresses[-1])
+    work.kernel(three, *work.types, work.geometry, work.constants, scratch, share)
 
 
 def _streams(plan: Plan) -> bool:
@@ -90,10 +92,6 @@ def _streams(plan: Plan) -> bool:
         and channels.window <= numba_kernels.MAX_DIRECT_WINDOW
         and pixels.length >= _MIN_STREAMED_PLANE
     )
-
-
-def _specialisation(plan: Plan) -> tuple[bool, bool, bool, bool]:
-    return plan.half, plan.gradient, plan.wide and not plan.gradient, _streams(plan)
 
 
 @lru_cache(maxsize=512)
@@ -122,4 +120,5 @@ def _work(plan: Plan) -> _Work:
         capacity,
         scratch,
         max(1, useful),
+        (kernel.__name__, plan.half, real.itemsize),
     )

@@ -8,6 +8,7 @@ from service.kernels.numba_math import (
     Pointer,
     compiled,
     divide_by_power,
+    divide_by_usual_power,
     entry_point,
     f32,
     inlined,
@@ -28,6 +29,11 @@ LANES = 256  # neighbouring lines that a long window sums together
 LENGTH, STEP, BEFORE, AFTER, BEHIND, AHEAD = range(6)
 # Rows of the table that describes one tile.
 BOX_START, BOX_SIZE, CORE_START, CORE_SIZE = range(4)
+
+
+@inlined
+def _aligned(memory: Any) -> Any:
+    return (np.int64(memory.ctypes.data) + 63) & -64
 
 
 @inlined
@@ -163,20 +169,22 @@ def _normalise(values: Pointer, sums: Pointer, out: Pointer, count: int, constan
     if wide:
         for i in range(count):
             store(out, i, load(values, i) / (wide_bias + wide_scale * sums[i]) ** wide_beta)
-    elif beta == 0.75:
+        return
+    all_normal = True
+    if beta == 0.75:
         for i in range(count):
-            root = np.sqrt(bias + scale * f32(sums[i]))
-            store(out, i, load(values, i) / (root * np.sqrt(root)))
+            d = bias + scale * f32(sums[i])
+            all_normal &= is_normal(d)
+            store(out, i, divide_by_usual_power(load(values, i), d))
     else:
-        all_normal = True
         for i in range(count):
             d = bias + scale * f32(sums[i])
             all_normal &= is_normal(d)
             store(out, i, divide_by_power(load(values, i), d, beta))
-        for i in range(0 if all_normal else count):
-            d = bias + scale * f32(sums[i])
-            if not is_normal(d):
-                store(out, i, load(values, i) / np.float64(d) ** wide_beta)
+    for i in range(0 if all_normal else count):
+        d = bias + scale * f32(sums[i])
+        if not is_normal(d):
+            store(out, i, load(values, i) / np.float64(d) ** wide_beta)
 
 
 @inlined
@@ -240,10 +248,11 @@ def _sum_squares(
 
 @entry_point
 def forward_tiles(
-    addresses: Any, element: Any, real: Any, geometry: Any, constants: Any, share: Any
+    addresses: Any, element: Any, real: Any, geometry: Any, constants: Any, memory: Any, share: Any
 ) -> None:
     x, y = pointer(addresses[0], element), pointer(addresses[2], element)
-    first, last, scratch, capacity = share
+    first, last, capacity = share
+    scratch = _aligned(memory)
     running = pointer(scratch, 0.0)
     values = pointer(scratch + 8 * LANES, real)
     tile = np.empty((4, 4), np.int64)
@@ -258,11 +267,12 @@ def forward_tiles(
 
 @entry_point
 def gradient_tiles(
-    addresses: Any, element: Any, real: Any, geometry: Any, constants: Any, share: Any
+    addresses: Any, element: Any, real: Any, geometry: Any, constants: Any, memory: Any, share: Any
 ) -> None:
     x, g = pointer(addresses[0], element), pointer(addresses[1], element)
     y = pointer(addresses[2], element)
-    first, last, scratch, capacity = share
+    first, last, capacity = share
+    scratch = _aligned(memory)
     scale, beta, bias, _ = constants
     running = pointer(scratch, 0.0)
     values = pointer(scratch + 8 * LANES, real)
@@ -289,12 +299,12 @@ def gradient_tiles(
 
 @entry_point
 def forward_stream(
-    addresses: Any, element: Any, real: Any, geometry: Any, constants: Any, share: Any
+    addresses: Any, element: Any, real: Any, geometry: Any, constants: Any, memory: Any, share: Any
 ) -> None:
     """A short window along axis 2 alone. Taps are read in place, and memory is walked in order."""
     x, y = pointer(addresses[0], element), pointer(addresses[2], element)
-    first, last, scratch, _ = share
-    sums = pointer(scratch, real)
+    first, last, _ = share
+    sums = pointer(_aligned(memory), real)
     length, inner = geometry[2, LENGTH], geometry[3, LENGTH]
     tile = np.empty((4, 4), np.int64)
     for index in range(first, last):

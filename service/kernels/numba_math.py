@@ -123,6 +123,8 @@ def _fit(function: Callable[[Any], Any], low: float, high: float, degree: int) -
 
 _LOG2 = _fit(lambda t: np.log2(1 + t) / t, 0.5**0.5 - 1, 2**0.5 - 1, 7)
 _EXP2 = _fit(lambda t: np.expm1(t * np.log(2)) / t, -0.5, 0.5, 5)
+_THREE_QUARTERS = _fit(lambda t: (1 + t) ** -0.75, -0.16, 0.16, 6)
+_INVERSE_FOURTH_ROOT_BITS = 0x4F58CAE5
 _SQRT_HALF_BITS = 0x3F3504F3
 
 
@@ -137,6 +139,15 @@ def _polynomial(coefficients: Any, t: Any) -> Any:
 @inlined
 def is_normal(d: Any) -> Any:
     return (d >= f32(2.0**-126)) & (d < f32(np.inf))
+
+
+@inlined
+def divide_by_usual_power(value: Any, d: Any) -> Any:
+    """value / d^0.75, for a normal positive d. Square roots and a division are slower."""
+    # A float's bits are nearly its logarithm, so this is d^-0.25 to within 4%.
+    root = _reinterpret(i32(_INVERSE_FOURTH_ROOT_BITS - (_reinterpret(d) >> 2)))
+    square = root * root
+    return value * (square * root * _polynomial(_THREE_QUARTERS, d * square * square - f32(1)))
 
 
 @inlined

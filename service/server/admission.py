@@ -36,21 +36,19 @@ class Admission:
         self.budget = budget
         self.small_share = budget // 16
         self.largest = budget - self.small_share
+        self._largest_small = budget // 64
         self._queue_size, self._timeout, self._on_grant = queue_size, timeout, on_grant
-        # Both are keyed by whether the lane is the large one.
-        self._used = {False: 0, True: 0}
-        self._queues: dict[bool, deque[_Waiter]] = {False: deque(), True: deque()}
+        # Both are indexed by whether the lane is the large one.
+        self._used = [0, 0]
+        self._queues: tuple[deque[_Waiter], ...] = (deque(), deque())
 
     @property
     def used(self) -> int:
-        return self._used[False] + self._used[True]
+        return sum(self._used)
 
     @property
     def waiting(self) -> int:
         return len(self._queues[False]) + len(self._queues[True])
-
-    def is_large(self, size: int) -> bool:
-        return size > self.small_share // 4
 
     async def grow(self, reservation: "Reservation", size: int) -> None:
         if size > self.largest:
@@ -58,9 +56,9 @@ class Admission:
                 f"the request needs {size} bytes of memory, and one may have {self.largest} "
                 "(15/16 of LRN_MEMORY_BUDGET_BYTES); send a smaller batch"
             )
-        queue = self._queues[self.is_large(size)]
+        queue = self._queues[size > self._largest_small]
         # One that already holds much goes first: nobody gains by its waiting.
-        urgent = self.is_large(reservation.size)
+        urgent = reservation.is_large
         if (urgent or not queue) and self._fits(reservation, size):
             self._set(reservation, size)
             return
@@ -80,23 +78,28 @@ class Admission:
 
     def shrink(self, reservation: "Reservation", size: int) -> None:
         self._set(reservation, size)
-        self._admit_waiters()
+        if self._queues[False] or self._queues[True]:
+            self._admit_waiters()
 
     def _fits(self, reservation: "Reservation", size: int) -> bool:
-        others = dict(self._used)
-        others[self.is_large(reservation.size)] -= reservation.size
-        if others[False] + others[True] + size > self.budget:
+        small, large = self._used
+        if reservation.is_large:
+            large -= reservation.size
+        else:
+            small -= reservation.size
+        if small + large + size > self.budget:
             return False
-        if self.is_large(size):
-            return others[True] + size <= self.largest
-        return not self._queues[True] or others[False] + size <= self.small_share
+        if size > self._largest_small:
+            return large + size <= self.largest
+        return not self._queues[True] or small + size <= self.small_share
 
     def _set(self, reservation: "Reservation", size: int) -> None:
-        self._used[self.is_large(reservation.size)] -= reservation.size
-        self._used[self.is_large(size)] += size
-        grew, reservation.size = size > reservation.size, size
+        grew = size > reservation.size
+        self._used[reservation.is_large] -= reservation.size
+        reservation.size, reservation.is_large = size, size > self._largest_small
+        self._used[reservation.is_large] += size
         if grew:
-            self._on_grant(self.budget - self.used)
+            self._on_grant(self.budget - sum(self._used))
 
     def _admit_waiters(self) -> None:
         for queue in (self._queues[True], self._queues[False]):
@@ -112,10 +115,7 @@ class Reservation:
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self.size = 0
-
-    @property
-    def is_large(self) -> bool:
-        return self._admission.is_large(self.size)
+        self.is_large = False
 
     async def resize(self, size: int) -> None:
         size = with_overhead(size)

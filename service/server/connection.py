@@ -9,10 +9,10 @@ import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from service.errors import LimitExceededError, LrnError, MalformedRequestError, UploadTimeoutError
+from service.server.link import EXTENSION, Link
 from service.server.problems import problem
 from service.wire import PROBLEM
 
-EXTENSION = "lrn.connection"
 MAX_HEADER_BYTES = 128 << 10
 
 
@@ -24,6 +24,7 @@ class Connection(HttpToolsProtocol):
     _timer: asyncio.TimerHandle | None = None
     _framing_bytes = 0  # received since the last byte of a body
     _in_headers = False
+    _link: Link | None = None
     _head_without_upgrade: bytes | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -32,6 +33,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.lost = True
+        self._link = None  # it refers back to us
         self._cancel_timer()
         super().connection_lost(exc)
 
@@ -70,7 +72,6 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._in_headers = True
-        self.scope["extensions"] = {EXTENSION: {"connection": self}}
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
@@ -83,10 +84,13 @@ class Connection(HttpToolsProtocol):
         self._framing_bytes = 0
         self._cancel_timer()
         super().on_headers_complete()
+        self._link = Link(self, self.cycle)
+        self.scope["extensions"] = {EXTENSION: {"link": self._link}}
 
     def on_body(self, body: bytes) -> None:
         self._framing_bytes = 0
-        super().on_body(body)
+        if self._link is None or (body := self._link.absorb(body)):
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
         if not self._in_headers:

@@ -6,22 +6,24 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from starlette.types import Message, Receive, Scope, Send
 
 from service.arrays import Array
 from service.server.admission import Reservation
 from service.server.buffers import Allocator, pageable
-from service.server.connection import EXTENSION
 from service.server.engine import Engine, Job
+from service.server.link import EXTENSION, Link
 from service.server.transfer import ClientGoneError, Pace, Upload
 
 T = TypeVar("T")
 Piece = bytes | memoryview
 Headers = Sequence[tuple[bytes, bytes]]
 
-_SLICE_BYTES = 1 << 21
+END: Message = {"type": "http.response.body"}
+
+_SLICE_BYTES = 1 << 19  # a reader at the slowest rate must take one well within the timeout
 # Beyond the transport's high-water mark: once this much is queued, all before it has been sent.
 _TAIL_BYTES = 80 << 10
 _SAFE_REQUEST_ID = re.compile(rb"[\w.:/+=-]{1,128}")
@@ -54,14 +56,14 @@ class Exchange:
             self.request_id = offered
         else:
             self.request_id = b"%s-%x" % (_PROCESS_ID, next(_request_numbers))
-        self.upload = Upload(receive, self.headers, engine.settings)
+        # Absent under an ASGI server other than `lrn serve`. Removed, as it refers to the scope.
+        self._link: Link | None = scope.get("extensions", {}).pop(EXTENSION, {}).get("link")
+        self.upload = Upload(receive, self.headers, engine.settings, self._link)
         self.reservation = Reservation(engine.admission)
         self.seconds = {"queue": 0.0, "upload": 0.0, "compute": 0.0}
         self.status: int | None = None
         self.sent_bytes = 0
         self.backend: str | None = None
-        # Absent under an ASGI server other than `lrn serve`.
-        self._connection: Any = scope.get("extensions", {}).get(EXTENSION, {}).get("connection")
 
     async def reserve(self, size: int) -> None:
         start = time.perf_counter()
@@ -117,42 +119,44 @@ class Exchange:
                 [1000 * seconds for seconds in self.seconds.values()]
             )
             headers += [(b"lrn-backend", self.backend.encode()), (b"server-timing", timing)]
+        head = {"type": "http.response.start", "status": status, "headers": headers}
         start = time.perf_counter()
-        try:
+        link = self._link
+        short = reply.length is not None and reply.length <= _TAIL_BYTES
+        if link and link.can_send and short and self.scope["method"] != "HEAD":
+            await link.send_together(self.send, head, _body(b"".join(reply.pieces), not finish))
+        else:
             await self._download(
-                {"type": "http.response.start", "status": status, "headers": headers}, reply, finish
+                itertools.chain([head], map(_body, reply.pieces), [END] if finish else [])
             )
-        except TimeoutError:
-            raise ClientGoneError from None
         if self.backend:
             self.seconds["download"] = time.perf_counter() - start
 
-    async def _download(self, start: Message, reply: Reply, finish: bool) -> None:
+    async def _download(self, messages: Iterable[Message]) -> None:
         settings = self.engine.settings
         pace = Pace(settings.download_timeout_seconds, settings.min_bytes_per_second)
-
-        async def send(message: Message) -> None:
-            if self._connection and not self._connection.flow.write_paused:
-                await self.send(message)  # it cannot block, so it needs no timer
-            else:
-                await pace.wait(self.send(message))
-
-        await send(start)
-        since_yield = 0
-        for piece in reply.pieces:
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
-            pace.moved += len(piece)
-            since_yield += len(piece)
-            if since_yield > _TAIL_BYTES and not isinstance(piece, memoryview):
-                since_yield = 0
+        encoded = 0
+        for message in messages:
+            if encoded > 4 * _TAIL_BYTES:
+                encoded = 0
                 await asyncio.sleep(0)  # a fast reader must not keep the loop encoding
-        if finish:
-            await send({"type": "http.response.body"})
+            try:
+                ready = self._link is not None and self._link.can_send  # then it needs no timer
+                await (self.send(message) if ready else pace.wait(self.send(message)))
+            except TimeoutError:
+                raise ClientGoneError from None
+            piece = message.get("body", b"")
+            pace.moved += len(piece)
+            encoded += len(piece) if isinstance(piece, bytes) else 0
 
     def hang_up(self) -> None:
-        if self._connection:
-            self._connection.hang_up()
+        if self._link:
+            self._link.connection.hang_up()
 
     def _check_connected(self) -> None:
-        if self._connection and self._connection.lost:
+        if self._link and self._link.connection.lost:
             raise ClientGoneError
+
+
+def _body(piece: Piece, more: bool = True) -> Message:
+    return {"type": "http.response.body", "body": piece, "more_body": more}

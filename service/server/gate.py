@@ -6,13 +6,14 @@ import hmac
 import logging
 import time
 import traceback
+from collections.abc import Mapping
 
 import orjson
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.errors import LrnError, OverloadedError, UnauthorizedError, UploadTimeoutError
 from service.server.engine import Engine
-from service.server.exchange import Exchange, Reply
+from service.server.exchange import END, Exchange, Reply
 from service.server.metrics import Metrics
 from service.server.problems import problem
 from service.server.transfer import ClientGoneError
@@ -27,7 +28,11 @@ _logger = logging.getLogger("lrn")
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, engine: Engine, metrics: Metrics) -> None:
+    def __init__(
+        self, app: ASGIApp, engine: Engine, metrics: Metrics, shortcuts: Mapping[str, ASGIApp]
+    ) -> None:
+        """`shortcuts` are POST endpoints by path. Routing would take as long as a small LRN."""
+        self._shortcuts = shortcuts
         self.app, self.engine, self.metrics = app, engine, metrics
         key = engine.settings.api_key
         self._key_digest = key and hashlib.sha256(key.get_secret_value().encode()).digest()
@@ -55,7 +60,9 @@ class Gate:
     async def _serve(self, exchange: Exchange, receive: Receive) -> LrnError | None:
         try:
             self._check_key(exchange)
-            await self.app(exchange.scope, receive, exchange.send)
+            scope = exchange.scope
+            shortcut = self._shortcuts.get(scope["path"]) if scope["method"] == "POST" else None
+            await (shortcut or self.app)(scope, receive, exchange.send)
         except Exception as error:
             refusal = _as_refusal(error, exchange)
             # The frames hold the request's buffers, which must not outlive its reservation.
@@ -128,4 +135,4 @@ async def _refuse(exchange: Exchange, error: LrnError) -> None:
     await exchange.reply(Reply(media_type, [body], len(body), headers), status, not will_send_more)
     if will_send_more:
         await upload.discard()
-        await exchange.send({"type": "http.response.body"})
+        await exchange.send(END)

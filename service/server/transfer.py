@@ -15,6 +15,7 @@ from service.errors import (
     UploadTimeoutError,
     shown,
 )
+from service.server.link import Link
 from service.server.settings import Settings
 
 T = TypeVar("T")
@@ -49,8 +50,13 @@ class Upload:
     """A request's body, decompressed, and never longer than the limit."""
 
     def __init__(
-        self, receive: Receive, headers: Mapping[bytes, bytes], settings: Settings
+        self,
+        receive: Receive,
+        headers: Mapping[bytes, bytes],
+        settings: Settings,
+        link: Link | None,
     ) -> None:
+        self._link = link
         self._receive, self._headers, self._limit = receive, headers, settings.max_body_bytes
         self.pace = Pace(settings.upload_timeout_seconds, settings.min_bytes_per_second)
         declared = int(headers.get(b"content-length", 0))
@@ -98,10 +104,26 @@ class Upload:
     async def fill(self, target: memoryview) -> int:
         """Read into `target` until it is full or the body ends, and return the count."""
         filled = 0
-        while filled < len(target) and (piece := await self.read(len(target) - filled)):
-            target[filled : filled + len(piece)] = piece
-            filled += len(piece)
+        while filled < len(target):
+            link = None if self._pending or self._inflater or self.finished else self._link
+            if link and not link.can_receive:
+                filled += await self._fill_directly(link, target[filled:])
+            elif piece := await self.read(len(target) - filled):
+                target[filled : filled + len(piece)] = piece
+                filled += len(piece)
+            else:
+                break
         return filled
+
+    async def _fill_directly(self, link: Link, target: memoryview) -> int:
+        link.divert(target)
+        try:
+            self._pending = memoryview(await self._receive_message())
+        finally:
+            count = link.end_diversion()
+            self.pace.moved += count
+        self._count(count + len(self._pending))
+        return count
 
     async def discard(self) -> None:
         """Read on, so that a client which is still sending gets our answer and not a reset."""
@@ -113,28 +135,35 @@ class Upload:
 
     async def _next_piece(self) -> bytes:
         piece = await (self._inflate_piece() if self._inflater else self._receive_piece())
-        self._produced += len(piece)
-        self._check_length(max(self._produced, self.pace.moved))
+        self._count(len(piece))
         return piece
 
+    def _count(self, produced: int) -> None:
+        self._produced += produced
+        self._check_length(self._produced)
+
     async def _receive_piece(self) -> bytes:
-        self.started = True
         while not self.finished:
-            try:
-                message = await self.pace.wait(self._receive())
-            except TimeoutError:
-                raise UploadTimeoutError(
-                    f"the upload stalled for {self.pace.timeout:g} s, or averaged under "
-                    f"{self.pace.bytes_per_second:d} bytes a second, after {self.pace.moved} bytes"
-                ) from None
-            if message["type"] != "http.request":
-                raise ClientGoneError
-            self.finished = not message.get("more_body", False)
-            body: bytes = message.get("body", b"")
-            if body:
-                self.pace.moved += len(body)
+            if body := await self._receive_message():
                 return body
         return b""
+
+    async def _receive_message(self) -> bytes:
+        self.started = True
+        try:
+            ready = self._link is not None and self._link.can_receive  # then it needs no timer
+            message = await (self._receive() if ready else self.pace.wait(self._receive()))
+        except TimeoutError:
+            raise UploadTimeoutError(
+                f"the upload stalled for {self.pace.timeout:g} s, or averaged under "
+                f"{self.pace.bytes_per_second:d} bytes a second, after {self.pace.moved} bytes"
+            ) from None
+        if message["type"] != "http.request":
+            raise ClientGoneError
+        self.finished = not message.get("more_body", False)
+        body: bytes = message.get("body", b"")
+        self.pace.moved += len(body)
+        return body
 
     async def _inflate_piece(self) -> bytes:
         inflater = self._inflater

@@ -14,6 +14,8 @@ def longest(tensors: Tensors) -> int:
 
 
 def offsets(tensors: Tensors, length: int) -> tuple[int, ...]:
+    if len(tensors) == 1 and length in next(iter(tensors.values())).accepted_lengths:
+        return (0,)
     fitting = [lengths for lengths in _choices(tensors) if sum(lengths) == length]
     if not fitting:
         raise wrong_length(tensors, length)
