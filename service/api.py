@@ -57,7 +57,6 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers={HTTPException: _routing_error},
     )
     app.state.engine = engine
@@ -69,8 +68,11 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     }
     endpoints = {path: _Streaming(path, handler) for path, handler in handlers.items()}
     app.router.routes += [Route(path, each, methods=["POST"]) for path, each in endpoints.items()]
-    shortcuts = {path: each for path, each in endpoints.items() if "{" not in path}
-    app.add_middleware(Gate, engine=engine, metrics=metrics, shortcuts=shortcuts)
+    app.add_middleware(Gate, engine=engine, metrics=metrics)
+    # `lrn serve` calls these directly: the middleware and the routing take longer than a small LRN.
+    app.state.direct_posts = {
+        path: Gate(each, engine, metrics) for path, each in endpoints.items() if "{" not in path
+    }
     _add_service_routes(app, engine, metrics)
     _add_inference_routes(app, engine)
     _add_docs(app)

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from service import jsontext
-from service.arrays import Array
+from service.arrays import Array, is_dense
 from service.descriptor import Descriptor
 from service.errors import BackendUnavailableError, LimitExceededError
 from service.kernels.backend import Backend
+from service.kernels.plan import Plan
 from service.kernels.registry import CPU_BACKENDS, choose
 from service.machine import usable_cores
 from service.parameters import Parameters
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Under `auto`, smaller tensors stay on the CPU, where a whole request measures faster.
-_MIN_GPU_ELEMENTS = 1 << 17
+_MIN_GPU_ELEMENTS = 200_000
 # Handing this little to a thread would hold the event loop longer than computing it does.
 _MAX_INLINE_ELEMENTS = 2048
 _IDLE_BUFFER_SECONDS = 10
@@ -46,6 +47,7 @@ class Job(NamedTuple):
     allocator: Allocator
     working_bytes: int  # the output and the scratch
     instant: bool
+    packed_plan: Plan | None  # set if the back end can run on the tensors as they lie
 
 
 class Engine:
@@ -99,12 +101,14 @@ class Engine:
         backend = self.small_backend if elements < _MIN_GPU_ELEMENTS else self.backend
         outlines = [tensor.outline() for tensor in descriptor.tensors]
         plan, scratch = backend.forecast(descriptor.parameters, outlines)
+        packed = not any(tensor.strides for tensor in descriptor.tensors)
         return Job(
             descriptor,
             backend,
             self._gpu.pinned if self._gpu and backend is self._gpu else pageable,
             capacity(descriptor.output.length) + scratch,
             elements <= _MAX_INLINE_ELEMENTS and backend.is_warm(plan),
+            plan if packed and plan.beta else None,  # Beta 0 needs no kernel
         )
 
     def compute(self, job: Job, inputs: Sequence[Array]) -> Array:
@@ -113,7 +117,10 @@ class Engine:
         memory = self.buffers.take(output.length, job.allocator)
         if output.length > output.packed_bytes:
             memory.fill(0)  # padding must not show an earlier request's data
-        job.backend.compute(job.descriptor.parameters, inputs, output.view(memory))
+        if job.packed_plan and all(map(is_dense, inputs)):
+            job.backend.run(job.packed_plan, inputs, output.view(memory))
+        else:
+            job.backend.compute(job.descriptor.parameters, inputs, output.view(memory))
         return memory
 
     async def in_worker(self, work: Callable[[], T], large: bool) -> T:

@@ -6,7 +6,6 @@ import hmac
 import logging
 import time
 import traceback
-from collections.abc import Mapping
 
 import orjson
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -28,11 +27,7 @@ _logger = logging.getLogger("lrn")
 
 
 class Gate:
-    def __init__(
-        self, app: ASGIApp, engine: Engine, metrics: Metrics, shortcuts: Mapping[str, ASGIApp]
-    ) -> None:
-        """`shortcuts` are POST endpoints by path. Routing would take as long as a small LRN."""
-        self._shortcuts = shortcuts
+    def __init__(self, app: ASGIApp, engine: Engine, metrics: Metrics) -> None:
         self.app, self.engine, self.metrics = app, engine, metrics
         key = engine.settings.api_key
         self._key_digest = key and hashlib.sha256(key.get_secret_value().encode()).digest()
@@ -60,9 +55,7 @@ class Gate:
     async def _serve(self, exchange: Exchange, receive: Receive) -> LrnError | None:
         try:
             self._check_key(exchange)
-            scope = exchange.scope
-            shortcut = self._shortcuts.get(scope["path"]) if scope["method"] == "POST" else None
-            await (shortcut or self.app)(scope, receive, exchange.send)
+            await self.app(exchange.scope, receive, exchange.send)
         except Exception as error:
             refusal = _as_refusal(error, exchange)
             # The frames hold the request's buffers, which must not outlive its reservation.

@@ -7,6 +7,7 @@ import sys
 from types import FrameType
 
 import uvicorn
+from starlette.types import Receive, Scope, Send
 
 from service.api import create_app
 from service.server import connection, logs
@@ -33,9 +34,15 @@ def serve(settings: Settings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     logs.configure(settings)
     app = create_app(settings)
+    direct_posts = app.state.direct_posts
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        handler = direct_posts.get(scope["path"], app) if scope.get("method") == "POST" else app
+        await handler(scope, receive, send)
+
     password = settings.ssl_keyfile_password
     config = uvicorn.Config(
-        app,
+        dispatch,
         host=settings.host,
         port=settings.port,
         http=connection.with_deadlines(
