@@ -188,6 +188,35 @@ def _normalise(values: Pointer, sums: Pointer, out: Pointer, count: int, constan
 
 
 @inlined
+def _fused_row(x: Pointer, y: Pointer, count: int, stride: int, reach: int, constants: Any) -> Any:
+    """A row whose whole window of 3 or 5 is there, in one loop, so that memory never pauses.
+
+    Returns False if some D is not a normal number; the row must then be redone.
+    """
+    scale, beta, bias = f32(constants[0]), f32(constants[1]), f32(constants[2])
+    all_normal = True
+    if beta == 0.75:
+        for i in range(count):
+            d = bias + scale * _centred_sum(x, i, stride, reach)
+            all_normal &= is_normal(d)
+            store(y, i, divide_by_usual_power(load(x, i), d))
+    else:
+        for i in range(count):
+            d = bias + scale * _centred_sum(x, i, stride, reach)
+            all_normal &= is_normal(d)
+            store(y, i, divide_by_power(load(x, i), d, beta))
+    return all_normal
+
+
+@inlined
+def _centred_sum(x: Pointer, i: int, stride: int, reach: int) -> Any:
+    total = _term(x, i - stride, True) + _term(x, i, True) + _term(x, i + stride, True)
+    if reach == 2:
+        total += _term(x, i - 2 * stride, True) + _term(x, i + 2 * stride, True)
+    return total
+
+
+@inlined
 def _box_elements(tile: Any) -> Any:
     return tile[BOX_SIZE, 0] * tile[BOX_SIZE, 1] * tile[BOX_SIZE, 2] * tile[BOX_SIZE, 3]
 
@@ -313,7 +342,14 @@ def forward_stream(
         for at in range(tile[CORE_START, 2], tile[CORE_START, 2] + tile[CORE_SIZE, 2]):
             before = min(geometry[2, BEHIND], at)
             taps = before + 1 + min(geometry[2, AHEAD], length - 1 - at)
-            stop = start + tile[CORE_SIZE, 3]
+            row, out, pixels = shifted(x, start), shifted(y, start), tile[CORE_SIZE, 3]
+            if taps == 5 and before == 2:
+                done = _fused_row(row, out, pixels, inner, 2, constants)
+            else:
+                done = (
+                    taps == 3 and before == 1 and _fused_row(row, out, pixels, inner, 1, constants)
+                )
+            stop = start if done else start + pixels
             for block in range(start, stop, STREAM_BLOCK):
                 count = min(STREAM_BLOCK, stop - block)
                 _add_taps(shifted(x, block - before * inner), sums, count, inner, taps, True)
