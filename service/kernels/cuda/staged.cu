@@ -8,6 +8,17 @@ constexpr int SPAN = THREADS * WIDTH;  // the most pixels that a block computes
 constexpr int SECTOR = 2 * VECTOR;
 constexpr int LANES = THREADS / ROWS / 2 * 2;  // threads that write one row
 
+// A warp's FLOAT16 loads are only 64 bytes, so L2 is asked to fetch ahead for its neighbours.
+DEVICE Element fetch(const Element* from) {
+#if HALF && __CUDA_ARCH__ >= 800
+    Element bits;
+    asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=h"(bits) : "l"(from));
+    return bits;
+#else
+    return *from;
+#endif
+}
+
 // `at` is the thread's first output within the image, and `size` the image's.
 // Only the first CHECKED_FROM rows are known to end within the image.
 template <int CHECKED_FROM>
@@ -19,7 +30,7 @@ DEVICE void compute_tile(const Element* __restrict__ image, int at, int stride, 
     UNROLL for (int row = 0; row < ROWS + HALO; ++row, at += stride, from += stride) {
         UNROLL for (int i = 0; i < WIDTH; ++i) {
             const bool inside = (row >= BEHIND || at >= -32 * i) && (row < CHECKED_FROM || at < size - 32 * i);
-            loaded[i][row] = inside ? from[32 * i] : 0;
+            loaded[i][row] = inside ? fetch(from + 32 * i) : 0;
         }
     }
     UNROLL for (int i = 0; i < WIDTH; ++i) {
