@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from service import AsyncClient, Client, errors, presets
-from service.client import base
+from service.client import base, calls
 from tests import oracle, requests
 from tests.samples import REGIONS, STRONG, channels_last, photograph_activations, tensor
 from tests.servers import free_port
@@ -79,6 +79,15 @@ def test_channels_last_travels_with_no_copy(server):
         tracemalloc.stop()
     assert peak < x.nbytes / 4
     oracle.check(out, x, 5)
+
+
+def test_a_large_reply_is_read_in_large_pieces(server, call, monkeypatch):
+    sizes, feed = [], calls.Part.feed
+    monkeypatch.setattr(
+        calls.Part, "feed", lambda part, piece: (sizes.append(len(piece)), feed(part, piece))
+    )
+    call(server.url, "lrn", tensor((16, 96, 55, 55)), 5)
+    assert max(sizes) > 1 << 16
 
 
 @encodings

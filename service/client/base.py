@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any, Generic, TypeVar
 
+import httpcore
 import httpx
 import orjson
 
@@ -22,6 +23,7 @@ _BY_STATUS: dict[int, type[LrnError]] = {error.status: error for error in revers
 _BY_STATUS |= {502: ConnectionFailedError, 504: ConnectionFailedError}
 _LONGEST_BACKOFF = 5.0
 _LONGEST_RETRY_AFTER = 120.0
+_READ_BYTES = 1 << 18
 
 
 class BaseClient(Generic[Http]):
@@ -65,6 +67,7 @@ class BaseClient(Generic[Http]):
 
     def _begin(self, call: Call, response: httpx.Response) -> None:
         call.begin(response)
+        _enlarge_reads(response)
         self.last_backend = response.headers.get("lrn-backend", self.last_backend)
 
     def _pause(self, attempt: int, cause: Exception, response: httpx.Response | None) -> float:
@@ -86,6 +89,14 @@ class BaseClient(Generic[Http]):
         return ConnectionFailedError(
             f"no reply from {address}: {str(cause) or type(cause).__name__}"
         )
+
+
+def _enlarge_reads(response: httpx.Response) -> None:
+    """httpx has no setting for its 64 KiB reads, whose overhead is a tenth of a large call."""
+    stream = response.extensions.get("network_stream")
+    if isinstance(stream, httpcore.NetworkStream | httpcore.AsyncNetworkStream):
+        read: Any = type(stream).read
+        vars(stream)["read"] = lambda max_bytes, timeout=None: read(stream, _READ_BYTES, timeout)
 
 
 def _checked_url(url: str) -> httpx.URL:

@@ -17,7 +17,7 @@ from service.wire import BINARY, JSON, base64_text
 
 Encoding = Literal["binary", "base64"]
 
-_SLICE_BYTES = 1 << 18
+_SLICE_BYTES = 1 << 19
 
 
 class Call:
