@@ -21,4 +21,7 @@ for shape, dtype, region, arrange, size in cases:
     device = cupy.asarray(x.transpose(order)).transpose(*map(order.index, range(4)))
     oracle.check(lrn(device, size, **options).get(), x, size, **options)
     oracle.check(lrn_grad(device, device, size, **options).get(), x, size, x, **options)
+    if size == 5:  # the float64 variants
+        options |= {"alpha": 1e-4, "beta": 400}
+        oracle.check(lrn(device, size, **options).get(), x, size, **options)
 print(f"{len(cases)} cases were right")

@@ -160,6 +160,28 @@ def test_a_large_beta_does_not_magnify_rounding(backend, dtype, region, beta):
     check_both(backend, x, 5, alpha=0.1 / abs(beta), beta=beta, **region)
 
 
+@every_type
+@every_layout
+@pytest.mark.parametrize("size", [2, 5, 9])
+def test_a_large_beta_on_awkward_shapes(backend, dtype, arrange, size):
+    for shape in AWKWARD:
+        x = arrange(tensor(shape, dtype, scale=1))
+        check_both(backend, x, size, alpha=1e-3, beta=400)
+
+
+@every_layout
+@pytest.mark.parametrize("beta", [13, -13, 100, 250, -250, 1e4, 1e6])
+@pytest.mark.parametrize("side", [40, 41])
+def test_a_large_beta_over_the_whole_range_of_the_power(backend, arrange, beta, side):
+    # D^Beta runs from near float32's smallest normal number to near its largest.
+    d = 2 ** (np.linspace(-125.9, 127.9, side * side) / beta)
+    x = np.tile(256 * np.sqrt(d).reshape(side, side), (1, 48, 1, 1)).astype(np.float32)
+    options = {"alpha": 256**-2, "beta": beta, "bias": 0}
+    result = lrn(arrange(x), 3, backend=backend, **options)
+    # The outer channels have a smaller D, whose power is out of range.
+    oracle.assert_close(result[:, 1:-1], oracle.lrn(x, 3, **options)[:, 1:-1])
+
+
 def test_a_scale_below_float32s_range(backend):
     check_both(backend, tensor((1, 6, 3, 3), scale=1e17), 2**32 - 1, alpha=1e-33, bias=1e-8)
 

@@ -29,6 +29,12 @@ DEVICE float widen(Element value) { return value; }
 DEVICE Element narrow(float value) { return value; }
 #endif
 
+#if WIDE  // a large Beta would magnify float32's rounding
+typedef double Sum;
+#else
+typedef float Sum;
+#endif
+
 // Elements in the widest access, 16 bytes.
 constexpr int VECTOR = 16 / sizeof(Element);
 
@@ -69,49 +75,6 @@ template <typename Signed, typename Unsigned> struct Reciprocal {
 };
 typedef Reciprocal<Index, unsigned long long> Divisor;
 typedef Reciprocal<int, unsigned> SmallDivisor;
-
-struct Coefficients {
-    double wide_scale, wide_bias;
-    float scale, bias, beta;
-    float slope;  // 2 * Alpha * Beta / LocalSize
-};
-
-DEVICE float fast_log2(float value) {
-    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
-    return value;
-}
-
-DEVICE float fast_exp2(float value) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-    return value;
-}
-
-__device__ __noinline__ float divide_by_power(float value, float d, float beta) {
-    return value / powf(d, beta);
-}
-
-// results[i] = values[i] / d[i]^beta, for d >= 0. Returns the largest magnitude of log2(d).
-template <int COUNT>
-DEVICE float divide_by_powers(const float* values, const float* d, float* results, float beta) {
-    float largest_log = 0;
-    UNROLL for (int i = 0; i < COUNT; ++i) {
-        const float log2_d = fast_log2(d[i]);
-        largest_log = fmaxf(largest_log, fabsf(log2_d));
-        results[i] = values[i] * fast_exp2(-beta * log2_d);
-    }
-    // A large exponent has too few fraction bits left for FLOAT32's bound.
-    if (!HALF && largest_log * fabsf(beta) > 16.0f) {
-        UNROLL for (int i = 0; i < COUNT; ++i) results[i] = divide_by_power(values[i], d[i], beta);
-    }
-    return largest_log;
-}
-
-template <int COUNT>
-DEVICE void normalise(const float* values, const float* sums, float* results, const Coefficients& c) {
-    float d[COUNT];
-    UNROLL for (int i = 0; i < COUNT; ++i) d[i] = fmaf(c.scale, sums[i], c.bias);
-    divide_by_powers<COUNT>(values, d, results, c.beta);
-}
 
 // A distance along an axis, cut down to what a thread can see so that it fits an int.
 DEVICE int nearby(Index distance) { return (int)min(distance, (Index)1024); }

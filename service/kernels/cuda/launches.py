@@ -52,18 +52,23 @@ def coefficients(plan: Plan) -> Any:
 def fused_launch(plan: Plan, aligned: bool) -> Launch | None:
     """None if the plan needs the general path. `aligned`: every tensor starts on 16 bytes."""
     sweeps = plan.sweeps
-    if plan.wide or not all(1 < sweep.window <= MAX_FUSED_WINDOW for sweep in sweeps):
+    if not all(1 < sweep.window <= MAX_FUSED_WINDOW for sweep in sweeps):
         return None
-    if sweeps[0].inner > _MAX_INT:
+    if sweeps[0].inner > _MAX_INT or (plan.wide and (plan.gradient or len(sweeps) > 1)):
         return None
     if len(sweeps) == 1:
-        if sweeps[0].inner == 1:
-            return _rows(plan, sweeps[0]) if aligned else None
-        staged = _staged(plan, sweeps[0]) if aligned and not plan.gradient else None
-        return staged or _columns(plan, sweeps[0], aligned)
+        launch = _one_axis(plan, sweeps[0], aligned)
+        return launch and launch._replace(variant=launch.variant._replace(wide=plan.wide))
     if len(sweeps) == 2 and sweeps[0].inner == sweeps[1].length and not plan.gradient:
         return _planes(plan, *sweeps) if aligned else None
     return None
+
+
+def _one_axis(plan: Plan, sweep: Sweep, aligned: bool) -> Launch | None:
+    if sweep.inner == 1:
+        return _rows(plan, sweep) if aligned else None
+    staged = _staged(plan, sweep) if aligned and not plan.gradient else None
+    return staged or _columns(plan, sweep, aligned)
 
 
 def _columns(plan: Plan, sweep: Sweep, aligned: bool) -> Launch:

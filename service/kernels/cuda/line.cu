@@ -10,18 +10,18 @@ constexpr int G_BEFORE = AHEAD;
 
 // sums[i] = terms[i] + ... + terms[i + HALO]. Two neighbouring windows share all but their ends,
 // and the pairs within that are shared with the next two.
-template <int COUNT> DEVICE void window_sums(const float* terms, float* sums) {
+template <int COUNT> DEVICE void window_sums(const Sum* terms, Sum* sums) {
     UNROLL for (int i = 0; i < COUNT; i += 2) {
-        float common = HALO % 2 ? terms[i + HALO] : terms[i + HALO - 1] + terms[i + HALO];
+        Sum common = HALO % 2 ? terms[i + HALO] : terms[i + HALO - 1] + terms[i + HALO];
         UNROLL for (int k = 1; k < HALO - 1; k += 2) common += terms[i + k] + terms[i + k + 1];
         sums[i] = common + terms[i];
         if (i + 1 < COUNT) sums[i + 1] = common + terms[i + HALO + 1];
     }
 }
 
-template <int COUNT> DEVICE void square_sums(const float* x, float* sums) {
-    float squares[COUNT + HALO];
-    UNROLL for (int i = 0; i < COUNT + HALO; ++i) squares[i] = x[i] * x[i];
+template <int COUNT> DEVICE void square_sums(const float* x, Sum* sums) {
+    Sum squares[COUNT + HALO];
+    UNROLL for (int i = 0; i < COUNT + HALO; ++i) squares[i] = (Sum)x[i] * x[i];
     window_sums<COUNT>(squares, sums);
 }
 
@@ -71,7 +71,7 @@ DEVICE bool compute_line(const float* x, const float* g, float* y, int first, in
 #else
 template <int COUNT>
 DEVICE bool compute_line(const float* x, const float*, float* y, int, int, const Coefficients& c) {
-    float sums[COUNT];
+    Sum sums[COUNT];
     square_sums<COUNT>(x, sums);
     normalise<COUNT>(x + X_BEFORE, sums, y, c);
     return true;

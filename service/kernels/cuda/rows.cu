@@ -39,13 +39,13 @@ rows(const Element* __restrict__ x, const Element* __restrict__ g, Element* __re
     // A row may end anywhere within a piece, so each tap is tested.
     const int last = nearby(total - origin);
     load_line(xs, x, -nearby(origin), last);
-    float sums[WIDTH];
+    Sum sums[WIDTH];
     int before = nearby(at), after = nearby(length.value - 1 - at);
     UNROLL for (int i = 0; i < WIDTH; ++i) {
         const float* centre = xs + SIDE + i;
-        float sum = 0;
+        Sum sum = 0;
         UNROLL for (int k = -BEHIND; k <= AHEAD; ++k)
-            if (k == 0 || (k < 0 ? -k <= before : k <= after)) sum = fmaf(centre[k], centre[k], sum);
+            if (k == 0 || (k < 0 ? -k <= before : k <= after)) sum = fma((Sum)centre[k], (Sum)centre[k], sum);
         sums[i] = sum;
         before = after ? before + 1 : 0;
         after = after ? after - 1 : nearby(length.value - 1);

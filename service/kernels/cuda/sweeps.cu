@@ -20,12 +20,11 @@ DEVICE Real term(Source source) { return source; }
 // What becomes of a finished sum.
 enum Stage { KEEP, OUTPUT, TERMS, OUTPUT_GRADIENT };
 
-__device__ __noinline__ double wide_power(double d, double beta) { return pow(d, beta); }
-
 DEVICE Real scaled(float value, Real sum, const Coefficients& c) {
-    if (WIDE) return value / wide_power(c.wide_bias + c.wide_scale * sum, c.beta);
-    float narrow_sum = sum, result;
-    normalise<1>(&value, &narrow_sum, &result, c);
+    if (WIDE && GRADIENT) return divide_by_wide_power(value, c.wide_bias + c.wide_scale * sum, c.beta);
+    const Sum rounded = sum;
+    float result;
+    normalise<1>(&value, &rounded, &result, c);
     return result;
 }
 

@@ -29,8 +29,8 @@ class Variant(NamedTuple):
     def source(self) -> str:
         constants = zip(self._fields[1:], self[1:], strict=True)
         defines = "".join(f"#define {name.upper()} {value:d}\n" for name, value in constants)
-        parts = ("common", self.file) if self.file == "sweeps" else ("common", "line", self.file)
-        return defines + "".join(map(_read, parts))
+        shared = ("common", "power") if self.file == "sweeps" else ("common", "power", "line")
+        return defines + "".join(map(_read, (*shared, self.file)))
 
 
 @cache
@@ -82,10 +82,11 @@ def all_variants() -> Iterator[Variant]:
         if abs(behind - ahead) <= 1 and 0 < behind + ahead < MAX_FUSED_WINDOW
     ]
     for half, (behind, ahead) in product(both, windows):
-        yield from staged(half, behind, ahead)
+        forward = staged(half, behind, ahead)
+        forward += (rows(half, False, behind, ahead, ragged) for ragged in both)
+        forward += (columns(half, False, behind, ahead, packed) for packed in both)
+        yield from (variant._replace(wide=wide) for variant, wide in product(forward, both))
         yield from (planes(half, behind, ahead, *flags) for flags in product(both, both))
-        yield rows(half, False, behind, ahead, ragged=True)
-        for gradient in both:
-            yield rows(half, gradient, behind, ahead, ragged=False)
-            yield from (columns(half, gradient, behind, ahead, packed) for packed in both)
+        yield rows(half, True, behind, ahead, ragged=False)
+        yield columns(half, True, behind, ahead, packed=False)
     yield from (sweeps(*flags) for flags in product(both, repeat=4))
