@@ -1,12 +1,19 @@
 """Small JSON documents, read strictly and as editors and shells really save them."""
 
 import json
+import re
 from typing import Any
 
 from service.errors import InvalidDescriptorError, LimitExceededError, MalformedRequestError, shown
 
 MAX_DESCRIPTOR_BYTES = 64 << 10
 MAX_NESTING = 16
+
+_SLIPS = {
+    "a comment": ("//", "/*", "#"),
+    "a Markdown fence": ("```",),
+    "a single or curly quote": ("'", "\u2018", "\u201c"),
+}
 
 
 def decode_text(data: bytes, what: str) -> str:
@@ -34,12 +41,26 @@ def parse_text(text: str, what: str) -> Any:
     try:
         document = json.loads(text, object_pairs_hook=unique_keys, parse_int=_integer)
     except json.JSONDecodeError as error:
-        raise MalformedRequestError(f"{what}: not valid JSON: {error}") from None
+        raise MalformedRequestError(f"{what}: not valid JSON: {_cause(error)}") from None
     except RecursionError:
         raise _too_deep(what) from None
     if _deeper_than(document, MAX_NESTING):
         raise _too_deep(what)
     return document
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """Python says what it expected. For the usual slips, say what was found."""
+    before, after = error.doc[: error.pos].strip(), error.doc[error.pos :].lstrip()
+    if not before and not after:
+        return "it is empty"
+    # Python 3.13 points at a trailing comma, and earlier ones past it.
+    if re.match(r",\s*[]}]", before[-1:] + after) or re.match(r",\s*[]}]", after):
+        return f"found a trailing comma near line {error.lineno}"
+    for slip, starts in _SLIPS.items():
+        if after.startswith(starts):
+            return f"found {slip} in line {error.lineno}"
+    return str(error)
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

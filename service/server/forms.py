@@ -26,7 +26,8 @@ from service.tensor_descriptor import data_type_of
 from service.wire import BINARY, JSON, NPY, base64_text, binary, npy, numbers, query
 
 _UNDECLARED = ("", "application/x-www-form-urlencoded")  # the second is what `curl -d` sends
-_JSON_STARTS = (b"{", b"[", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_JSON_STARTS = (b"{", b"[", *_BOMS, b"//", b"/*", b"```")  # the last three, to name the slip
 
 
 async def operate(exchange: Exchange, kind: type[Descriptor]) -> Reply:

@@ -155,7 +155,11 @@ def json_body(tensor_text, **fields):
 HUGE = {"Sizes": [60000, 60000, 1, 1], "Strides": [0, 0, 0, 0]}
 GZIPPED = {"headers": requests.encode("binary", X)["headers"] | {"Content-Encoding": "gzip"}}
 REFUSALS = [
-    ({"content": b""}, 400, "not valid JSON"),
+    ({"content": b""}, 400, "not valid JSON: it is empty"),
+    ({"content": b'// mine\n{"input": [1]}'}, 400, "a comment in line 1"),
+    ({"content": b'```json\n{"input": [1]}\n```'}, 400, "a Markdown fence in line 1"),
+    ({"content": b'{"input": [1],\n "descriptor": {"Beta": 1, }}'}, 400, "comma near line 2"),
+    ({"content": b"{'input': [1]}"}, 400, "single or curly quote"),
     ({"content": b'{"input": "AAAA'}, 400, "cut short"),
     (json_body('"AA*A"'), 400, "'*'"),
     (json_body("5"), 400, "base64 string or an array"),
