@@ -118,6 +118,7 @@ def others(report: Report) -> None:
     for case in cases(LAYERS + UNTUNED_LAYERS):
         row = {f"Size {size}": case.ours(size, beta=0.6) for size in (2, 3, 4, 7, 8, 9)}
         row |= {f"Size 5, Beta {beta}": case.ours(beta=beta) for beta in (2.5, 8, 20)}
+        row["Size 9, Beta 20"] = case.ours(9, beta=20)
         report.add("Other sizes at Beta 0.6, and other Betas: times a copy", case.row | row)
 
 
