@@ -67,7 +67,8 @@ def fused_launch(plan: Plan, aligned: bool) -> Launch | None:
 def _one_axis(plan: Plan, sweep: Sweep, aligned: bool) -> Launch | None:
     if sweep.inner == 1:
         return _rows(plan, sweep) if aligned else None
-    staged = _staged(plan, sweep) if aligned and not plan.gradient else None
+    # Where arithmetic is the limit, staging the stores costs more than it saves.
+    staged = _staged(plan, sweep) if aligned and not (plan.gradient or plan.wide) else None
     return staged or _columns(plan, sweep, aligned)
 
 

@@ -82,8 +82,8 @@ def all_variants() -> Iterator[Variant]:
         if abs(behind - ahead) <= 1 and 0 < behind + ahead < MAX_FUSED_WINDOW
     ]
     for half, (behind, ahead) in product(both, windows):
-        forward = staged(half, behind, ahead)
-        forward += (rows(half, False, behind, ahead, ragged) for ragged in both)
+        yield from staged(half, behind, ahead)
+        forward = [rows(half, False, behind, ahead, ragged) for ragged in both]
         forward += (columns(half, False, behind, ahead, packed) for packed in both)
         yield from (variant._replace(wide=wide) for variant, wide in product(forward, both))
         yield from (planes(half, behind, ahead, *flags) for flags in product(both, both))
