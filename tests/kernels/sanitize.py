@@ -22,6 +22,6 @@ for shape, dtype, region, arrange, size in cases:
     oracle.check(lrn(device, size, **options).get(), x, size, **options)
     oracle.check(lrn_grad(device, device, size, **options).get(), x, size, x, **options)
     if size == 5:  # the float64 variants
-        options |= {"alpha": 1e-4, "beta": 400}
+        options |= {"alpha": 1e-4, "beta": 400, "bias": 1}
         oracle.check(lrn(device, size, **options).get(), x, size, **options)
 print(f"{len(cases)} cases were right")
