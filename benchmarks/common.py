@@ -14,7 +14,7 @@ from service.machine import usable_cores
 from tests import oracle
 
 LAYERS = [(96, 55, 55), (256, 27, 27), (192, 56, 56)]
-UNTUNED_LAYERS = [(64, 109, 109), (384, 13, 13), (50, 37, 46)]
+OTHER_LAYERS = [(64, 109, 109), (384, 13, 13), (50, 37, 46)]
 
 
 def label(shape: tuple[int, ...]) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks import peers
 from benchmarks.common import (
     LAYERS,
-    UNTUNED_LAYERS,
+    OTHER_LAYERS,
     Report,
     argument_parser,
     label,
@@ -68,7 +68,7 @@ def use_threads(count: int) -> None:
 
 
 def channels(report: Report) -> None:
-    for layer in LAYERS + UNTUNED_LAYERS:
+    for layer in LAYERS + OTHER_LAYERS:
         x = tensor((BATCH, *layer))
         for beta in (0.75, 0.6):
             rivals = {

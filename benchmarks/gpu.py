@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from benchmarks.common import (
     LAYERS,
-    UNTUNED_LAYERS,
+    OTHER_LAYERS,
     Report,
     argument_parser,
     label,
@@ -104,7 +104,7 @@ def spatial_in_pytorch(x: Any, size: int, alpha: float) -> Any:
 
 
 def channels(report: Report) -> None:
-    for case in cases(LAYERS + UNTUNED_LAYERS):
+    for case in cases(LAYERS + OTHER_LAYERS):
         torch.compiler.reset()
         row = {"Ours": case.ours(), "cuDNN": case.cudnn()}
         row["torch.compile"] = case.pytorch(
@@ -115,7 +115,7 @@ def channels(report: Report) -> None:
 
 
 def others(report: Report) -> None:
-    for case in cases(LAYERS + UNTUNED_LAYERS):
+    for case in cases(LAYERS + OTHER_LAYERS):
         row = {f"Size {size}": case.ours(size, beta=0.6) for size in (2, 3, 4, 7, 8, 9)}
         row |= {f"Size 5, Beta {beta}": case.ours(beta=beta) for beta in (2.5, 8, 20)}
         row["Size 9, Beta 20"] = case.ours(9, beta=20)
@@ -123,20 +123,20 @@ def others(report: Report) -> None:
 
 
 def nhwc(report: Report) -> None:
-    for case in cases(LAYERS + UNTUNED_LAYERS, nhwc=True):
+    for case in cases(LAYERS + OTHER_LAYERS, nhwc=True):
         row = {"Ours": case.ours(), "Ours, size 9": case.ours(9), "cuDNN": case.cudnn()}
         report.add("Cross-channel NHWC, size 5: times a copy", case.row | row)
 
 
 def spatial(report: Report) -> None:
-    for case in cases(LAYERS + UNTUNED_LAYERS):
+    for case in cases(LAYERS + OTHER_LAYERS):
         row = {f"Size {size}": case.ours(size, cross_channel=False) for size in (3, 5)}
         row["PyTorch, size 5"] = case.pytorch(spatial_in_pytorch, cross_channel=False)
         report.add("Spatial: times a copy", case.row | row)
 
 
 def gradient(report: Report) -> None:
-    for case in cases(LAYERS + UNTUNED_LAYERS):
+    for case in cases(LAYERS + OTHER_LAYERS):
         row = {"Ours": case.ours(gradient=True), "cuDNN": case.cudnn(gradient=True)}
         report.add("Cross-channel gradient, size 5: times a copy of one tensor", case.row | row)
 
