@@ -88,5 +88,7 @@ def assert_problem(response, status, *words):
     assert response.headers["content-type"] == "application/problem+json"
     problem = response.json()
     assert problem["status"] == status
+    if title := {413: "Content Too Large", 422: "Unprocessable Content"}.get(status):
+        assert problem["title"] == title  # on every version of Python
     for word in words:
         assert word in problem["detail"]

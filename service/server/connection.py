@@ -1,7 +1,6 @@
 """uvicorn's HTTP/1.1 protocol, with the deadlines and bounds that it lacks below the app."""
 
 import asyncio
-from http import HTTPStatus
 from typing import Any, ClassVar
 
 import httptools
@@ -10,7 +9,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from service.errors import LimitExceededError, LrnError, MalformedRequestError, UploadTimeoutError
 from service.server.link import EXTENSION, Link
-from service.server.problems import problem
+from service.server.problems import problem, title
 from service.wire import PROBLEM
 
 MAX_HEADER_BYTES = 128 << 10
@@ -130,7 +129,7 @@ class Connection(HttpToolsProtocol):
         if not (self._answering() and self.cycle.response_started):
             body = orjson.dumps(problem(error))
             head = (
-                f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
+                f"HTTP/1.1 {error.status} {title(error.status)}\r\n"
                 f"content-type: {PROBLEM}\r\n"
                 f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
             )

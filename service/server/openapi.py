@@ -2,7 +2,6 @@
 
 import base64
 import json
-from http import HTTPStatus
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from service.errors import SERVER_ERRORS
 from service.parameters import SCALAR_NAMES
 from service.server.gate import OPEN_PATHS
 from service.server.inference_protocol import MODEL_PATHS, VERSION, InferRequest
+from service.server.problems import title
 from service.wire import BINARY, JSON, NPY, PROBLEM
 
 Json = dict[str, Any]
@@ -113,7 +113,7 @@ def _errors(statuses: Any, inference: bool = False) -> Json:
         causes = [
             f"`{each.code}`: {each.__doc__}" for each in SERVER_ERRORS if each.status == status
         ]
-        description = HTTPStatus(status).name if inference else " ".join(causes)
+        description = title(status) if inference else " ".join(causes)
         responses[str(status)] = {"description": description, "content": content}
     if "503" in responses:
         seconds = {"description": "Seconds to wait.", "schema": {"type": "integer"}}
