@@ -47,7 +47,7 @@ __device__ __noinline__ double divide_by_wide_power(float value, double d, float
     return value / pow(d, (double)beta);
 }
 
-// For a positive normal number, to 9 digits: a third of the library's work, and enough for any Beta.
+// For a positive normal number, to about 9 digits. That is enough for any Beta, so the series is short.
 DEVICE double wide_log2(double value) {
     const int high = __double2hiint(value), exponent = (high - 0x3fe6a09e) >> 20;
     const double m = __hiloint2double(high - exponent * (1 << 20), __double2loint(value));  // 0.71 to 1.41
