@@ -45,8 +45,12 @@ class Descriptor(DirectMLModel):
     alpha: Float = _DEFAULTS["alpha"]
     beta: Float = _DEFAULTS["beta"]
     bias: Float = _DEFAULTS["bias"]
-    even_window: Annotated[EvenWindow, BeforeValidator(one_of(EvenWindow))] = "AHEAD"
-    cross_channel_region: Annotated[Region, BeforeValidator(one_of(Region))] = "CHANNELS"
+    even_window: Annotated[EvenWindow, BeforeValidator(one_of(EvenWindow))] = _DEFAULTS[
+        "even_window"
+    ]
+    cross_channel_region: Annotated[Region, BeforeValidator(one_of(Region))] = _DEFAULTS[
+        "cross_channel_region"
+    ]
 
     @model_validator(mode="before")
     @classmethod

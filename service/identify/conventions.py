@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple, get_args
 
+from service.kernels.plan import axis_reach
 from service.parameters import UINT_MAX, EvenWindow, Layout, Parameters
 
 LARGEST_SEARCHED_SIZE = 21
-REGION_AXES = {"channels": (1,), "spatial": (2, 3), "volume": (1, 2, 3)}
+_SUMMED_AXES = {"channels": 1, "spatial": 2, "volume": 3}
 
 
 class Convention(NamedTuple):
@@ -26,14 +27,8 @@ class Convention(NamedTuple):
 
     def reach(self, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
         """Elements behind and ahead on each NCHW axis, as far as the tensor has them."""
-        sides = ((self.window - 1) // 2, self.window // 2)
-        behind, ahead = sides if self.side == "AHEAD" else sides[::-1]
-        return tuple(
-            (min(behind, length - 1), min(ahead, length - 1))
-            if axis in REGION_AXES[self.region]
-            else (0, 0)
-            for axis, length in enumerate(shape)
-        )
+        parameters = self.parameters(scale=0, beta=0, bias=0)  # only its window matters
+        return tuple(axis_reach(parameters, axis, length) for axis, length in enumerate(shape))
 
     def describe(self) -> str:
         window = "the whole axis" if self.window > 10**9 else f"window {self.window}"
@@ -49,7 +44,7 @@ class Convention(NamedTuple):
         by_size = self.reading != "radius" and self.divisor in (None, size)
         by_count = self.reading != "radius" and self.divisor in (
             None,
-            size ** len(REGION_AXES[self.region]),
+            size ** _SUMMED_AXES[self.region],
         )
         whole = self.reading == "size"
         ahead = whole and self.side == "AHEAD"
@@ -69,11 +64,11 @@ class Convention(NamedTuple):
 
 def conventions(size: int | None, alpha_known: bool) -> Iterator[Convention]:
     """The plainest readings come first."""
-    for layout, region in product(get_args(Layout), REGION_AXES):
+    for layout, region in product(get_args(Layout), _SUMMED_AXES):
         for window, reading in _windows(size, alpha_known):
             base = window + (reading == "trimmed")
             divisors = dict.fromkeys(
-                [base, base ** len(REGION_AXES[region]), 1] if alpha_known else [None]
+                [base, base ** _SUMMED_AXES[region], 1] if alpha_known else [None]
             )
             sides = get_args(EvenWindow)[: 2 - window % 2]
             for side, divisor in product(sides, divisors):

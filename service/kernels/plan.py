@@ -78,24 +78,31 @@ def make_plan(
     gradient: bool,
 ) -> Plan:
     """Plan for arrays of `shape` whose axes are the N, C, H, W axes numbered in `order`."""
-    behind, ahead = (parameters.local_size - 1) // 2, parameters.local_size // 2
-    if parameters.even_window == "BEHIND":
-        behind, ahead = ahead, behind
-    windowed = _windowed_axes(parameters)
     axes: list[Axis] = []
     for name, length in zip(order, shape, strict=True):
-        if name in windowed and length > 1 and behind + ahead:
-            axes.append(Axis(length, min(behind, length - 1), min(ahead, length - 1)))
+        axis = Axis(length, *axis_reach(parameters, name, length))
+        if axis.window > 1:
+            axes.append(axis)
         elif axes and axes[-1].window == 1:
             axes[-1] = Axis(axes[-1].length * length)
         elif length > 1:
-            axes.append(Axis(length))
+            axes.append(axis)
     scale = to_float32(parameters.alpha) / parameters.local_size
     beta, bias = to_float32(parameters.beta), to_float32(parameters.bias)
     ordinary = all(value == 0 or _SMALLEST_NORMAL <= value < 2.0**120 for value in (scale, bias))
     allowance = _FLOAT16_ALLOWANCE if half else _FLOAT32_ALLOWANCE
     wide = not ordinary or _roundings(axes, beta, gradient) > allowance
     return Plan((*[Axis(1)] * (4 - len(axes)), *axes), half, gradient, scale, beta, bias, wide)
+
+
+def axis_reach(parameters: Parameters, axis: int, length: int) -> tuple[int, int]:
+    """Elements behind and ahead on one of the N, C, H, W axes, as far as the tensor has them."""
+    if axis not in _windowed_axes(parameters):
+        return 0, 0
+    behind, ahead = (parameters.local_size - 1) // 2, parameters.local_size // 2
+    if parameters.even_window == "BEHIND":
+        behind, ahead = ahead, behind
+    return min(behind, length - 1), min(ahead, length - 1)
 
 
 def _windowed_axes(parameters: Parameters) -> tuple[int, ...]:
