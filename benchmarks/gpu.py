@@ -67,15 +67,16 @@ class Case:
     ) -> float:
         self.out.fill_(float("nan"))
         result, x, g = (each[-1:].cpu().numpy() for each in (work(), self.x, self.g))
-        check(result, x, size, g if gradient else None, alpha=ALPHA, **options)
+        check(result, x, size, g if gradient else None, **{"alpha": ALPHA} | options)
         return microseconds(work) / self.copy
 
     def ours(self, size: int = 5, gradient: bool = False, **options: Any) -> float:
         function: Any = lrn_grad if gradient else lrn
         inputs = (self.x, self.g) if gradient else (self.x,)
+        options.setdefault("alpha", ALPHA)
 
         def work() -> Any:
-            return function(*inputs, size, alpha=ALPHA, out=self.out, **options)
+            return function(*inputs, size, out=self.out, **options)
 
         return self.ratio(verify, work, size, gradient, **options)
 
@@ -118,7 +119,8 @@ def others(report: Report) -> None:
     for case in cases(LAYERS + OTHER_LAYERS):
         row = {f"Size {size}": case.ours(size, beta=0.6) for size in (2, 3, 4, 7, 8, 9)}
         row |= {f"Size 5, Beta {beta}": case.ours(beta=beta) for beta in (2.5, 8, 20)}
-        row["Size 9, Beta 20"] = case.ours(9, beta=20)
+        row |= {f"Size {size}, Beta 20": case.ours(size, beta=20) for size in (7, 9)}
+        row["Size 5, Beta 400"] = case.ours(alpha=1e-3, beta=400)  # D to that power stays in range
         report.add("Other sizes at Beta 0.6, and other Betas: times a copy", case.row | row)
 
 

@@ -31,8 +31,17 @@ DEVICE Element narrow(float value) { return value; }
 
 #if WIDE  // a large Beta would magnify float32's rounding
 typedef double Sum;
+
+// A cast would spend an instruction on flushing subnormal numbers.
+DEVICE Sum to_sum(float value) {
+    double wide;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
+    return wide;
+}
 #else
 typedef float Sum;
+
+DEVICE Sum to_sum(float value) { return value; }
 #endif
 
 // Elements in the widest access, 16 bytes.

@@ -57,8 +57,7 @@ def fused_launch(plan: Plan, aligned: bool) -> Launch | None:
     if sweeps[0].inner > _MAX_INT or (plan.wide and (plan.gradient or len(sweeps) > 1)):
         return None
     if len(sweeps) == 1:
-        launch = _one_axis(plan, sweeps[0], aligned)
-        return launch and launch._replace(variant=launch.variant._replace(wide=plan.wide))
+        return _one_axis(plan, sweeps[0], aligned)
     if len(sweeps) == 2 and sweeps[0].inner == sweeps[1].length and not plan.gradient:
         return _planes(plan, *sweeps) if aligned else None
     return None
@@ -74,7 +73,8 @@ def _one_axis(plan: Plan, sweep: Sweep, aligned: bool) -> Launch | None:
 
 def _columns(plan: Plan, sweep: Sweep, aligned: bool) -> Launch:
     outer, length, inner, behind, ahead = sweep
-    variant = variants.columns(plan.half, plan.gradient, behind, ahead, aligned and inner % 2 == 0)
+    packed = aligned and inner % 2 == 0
+    variant = variants.columns(plan.half, plan.gradient, behind, ahead, packed, plan.wide)
     chunks = ceil_div(length, variant.rows)
     blocks = ceil_div(outer * inner, variant.threads * variant.width) * chunks
     arguments = (np.int64(outer), np.int64(length), divisor(inner), divisor(chunks))
@@ -98,11 +98,10 @@ def _staged(plan: Plan, sweep: Sweep) -> Launch | None:
 
 
 def _rows(plan: Plan, sweep: Sweep) -> Launch | None:
-    variant = variants.rows(plan.half, plan.gradient, sweep.behind, sweep.ahead, ragged=False)
-    if sweep.length % variant.width:
-        if plan.gradient:
-            return None
-        variant = variants.rows(plan.half, False, sweep.behind, sweep.ahead, ragged=True)
+    ragged = sweep.length % variants.vector(plan.half) > 0
+    if ragged and plan.gradient:
+        return None
+    variant = variants.rows(plan.half, plan.gradient, sweep.behind, sweep.ahead, ragged, plan.wide)
     blocks = ceil_div(plan.size, variant.threads * variant.width)
     return Launch(variant, (blocks,), (np.int64(plan.size), divisor(sweep.length)))
 

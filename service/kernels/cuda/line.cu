@@ -21,7 +21,7 @@ template <int COUNT> DEVICE void window_sums(const Sum* terms, Sum* sums) {
 
 template <int COUNT> DEVICE void square_sums(const float* x, Sum* sums) {
     Sum squares[COUNT + HALO];
-    UNROLL for (int i = 0; i < COUNT + HALO; ++i) squares[i] = (Sum)x[i] * x[i];
+    UNROLL for (int i = 0; i < COUNT + HALO; ++i) squares[i] = to_sum(x[i]) * to_sum(x[i]);
     window_sums<COUNT>(squares, sums);
 }
 

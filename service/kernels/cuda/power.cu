@@ -47,7 +47,7 @@ __device__ __noinline__ double divide_by_wide_power(float value, double d, float
     return value / pow(d, (double)beta);
 }
 
-// For a positive normal number, to about 9 digits. That is enough for any Beta, so the series is short.
+// For a positive normal number, to about 9 digits. That is enough for any Beta.
 DEVICE double wide_log2(double value) {
     const int high = __double2hiint(value), exponent = (high - 0x3fe6a09e) >> 20;
     const double m = __hiloint2double(high - exponent * (1 << 20), __double2loint(value));  // 0.71 to 1.41
@@ -55,8 +55,17 @@ DEVICE double wide_log2(double value) {
     asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(inverse) : "d"(m + 1));
     inverse = fma(fma(-(m + 1), inverse, 1.0), inverse, inverse);
     const double s = (m - 1) * inverse, ss = s * s;  // log(m) is 2 atanh(s)
-    constexpr double K = 2.8853900817779268;         // 2 / log(2)
-    return exponent + s * (K + ss * (K / 3 + ss * (K / 5 + ss * (K / 7 + ss * (K / 9)))));
+    // log2(m) / s, interpolated in ss at four Chebyshev points. Its relative error is below 7e-10.
+    const double ratio =
+        2.885390079803323 + ss * (0.9617988388124958 + ss * (0.5767151848601183 + ss * 0.43171772877834125));
+    return exponent + s * ratio;
+}
+
+// A cast would spend two instructions on flushing subnormal numbers.
+DEVICE float to_float(double wide) {
+    float value;
+    asm("cvt.rn.f32.f64 %0, %1;" : "=f"(value) : "d"(wide));
+    return value;
 }
 
 template <int COUNT>
@@ -66,7 +75,7 @@ DEVICE void normalise(const float* values, const double* sums, float* results, c
     UNROLL for (int i = 0; i < COUNT; ++i) {
         d[i] = fma(c.wide_scale, sums[i], c.wide_bias);
         const bool positive_normal = (unsigned)__double2hiint(d[i]) - 0x00100000 < 0x7fe00000;
-        const float exponent = -(double)c.beta * wide_log2(d[i]);
+        const float exponent = to_float(-(double)c.beta * wide_log2(d[i]));
         in_range &= positive_normal && fabsf(exponent) < 125.0f;
         results[i] = values[i] * fast_exp2(exponent);
     }

@@ -45,7 +45,8 @@ rows(const Element* __restrict__ x, const Element* __restrict__ g, Element* __re
         const float* centre = xs + SIDE + i;
         Sum sum = 0;
         UNROLL for (int k = -BEHIND; k <= AHEAD; ++k)
-            if (k == 0 || (k < 0 ? -k <= before : k <= after)) sum = fma((Sum)centre[k], (Sum)centre[k], sum);
+            if (k == 0 || (k < 0 ? -k <= before : k <= after))
+                sum = fma(to_sum(centre[k]), to_sum(centre[k]), sum);
         sums[i] = sum;
         before = after ? before + 1 : 0;
         after = after ? after - 1 : nearby(length.value - 1);

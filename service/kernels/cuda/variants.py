@@ -46,10 +46,13 @@ def vector(half: bool) -> int:
 # The shapes below were the fastest on an H200 over planes from 13x13 to 109x109.
 
 
-def columns(half: bool, gradient: bool, behind: int, ahead: int, packed: bool) -> Variant:
-    width = 2 if packed and not gradient else 1  # the gradient has no registers to spare
-    rows = 16 if gradient or behind + ahead > 4 else 8
-    return Variant("columns", half, gradient, behind, ahead, rows=rows, width=width)
+def columns(
+    half: bool, gradient: bool, behind: int, ahead: int, packed: bool, wide: bool = False
+) -> Variant:
+    # The gradient has no registers to spare for a second pixel, nor float64 for more rows.
+    width = 2 if packed and not gradient else 1
+    rows = 16 if gradient or (behind + ahead > 4 and not wide) else 8
+    return Variant("columns", half, gradient, behind, ahead, rows=rows, width=width, wide=wide)
 
 
 def staged(half: bool, behind: int, ahead: int) -> list[Variant]:
@@ -59,8 +62,11 @@ def staged(half: bool, behind: int, ahead: int) -> list[Variant]:
     return [Variant("staged", half, False, behind, ahead, rows=rows, width=each) for each in widths]
 
 
-def rows(half: bool, gradient: bool, behind: int, ahead: int, ragged: bool) -> Variant:
-    return Variant("rows", half, gradient, behind, ahead, width=vector(half), ragged=ragged)
+def rows(
+    half: bool, gradient: bool, behind: int, ahead: int, ragged: bool, wide: bool = False
+) -> Variant:
+    width = vector(half)
+    return Variant("rows", half, gradient, behind, ahead, width=width, ragged=ragged, wide=wide)
 
 
 def planes(half: bool, behind: int, ahead: int, ragged: bool, narrow: bool) -> Variant:
@@ -83,9 +89,8 @@ def all_variants() -> Iterator[Variant]:
     ]
     for half, (behind, ahead) in product(both, windows):
         yield from staged(half, behind, ahead)
-        forward = [rows(half, False, behind, ahead, ragged) for ragged in both]
-        forward += (columns(half, False, behind, ahead, packed) for packed in both)
-        yield from (variant._replace(wide=wide) for variant, wide in product(forward, both))
+        yield from (rows(half, False, behind, ahead, *flags) for flags in product(both, both))
+        yield from (columns(half, False, behind, ahead, *flags) for flags in product(both, both))
         yield from (planes(half, behind, ahead, *flags) for flags in product(both, both))
         yield rows(half, True, behind, ahead, ragged=False)
         yield columns(half, True, behind, ahead, packed=False)
