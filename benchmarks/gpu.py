@@ -63,22 +63,29 @@ class Case:
         self.row = {"Layer": label(layer), "Type": kind, "Copy, us": self.copy}
 
     def ratio(
-        self, check: Any, work: Callable[[], Any], size: int, gradient: bool, **options: Any
+        self,
+        check: Any,
+        work: Callable[[], Any],
+        size: int,
+        gradient: bool,
+        alpha: float = ALPHA,
+        **options: Any,
     ) -> float:
         self.out.fill_(float("nan"))
         result, x, g = (each[-1:].cpu().numpy() for each in (work(), self.x, self.g))
-        check(result, x, size, g if gradient else None, **{"alpha": ALPHA} | options)
+        check(result, x, size, g if gradient else None, alpha=alpha, **options)
         return microseconds(work) / self.copy
 
-    def ours(self, size: int = 5, gradient: bool = False, **options: Any) -> float:
+    def ours(
+        self, size: int = 5, gradient: bool = False, alpha: float = ALPHA, **options: Any
+    ) -> float:
         function: Any = lrn_grad if gradient else lrn
         inputs = (self.x, self.g) if gradient else (self.x,)
-        options.setdefault("alpha", ALPHA)
 
         def work() -> Any:
-            return function(*inputs, size, out=self.out, **options)
+            return function(*inputs, size, alpha=alpha, out=self.out, **options)
 
-        return self.ratio(verify, work, size, gradient, **options)
+        return self.ratio(verify, work, size, gradient, alpha, **options)
 
     def cudnn(self, gradient: bool = False) -> float:
         with closing(CudnnLrn(self.x, 5, ALPHA, 0.75, 1)) as layer:

@@ -78,7 +78,7 @@ class Admission:
 
     def shrink(self, reservation: "Reservation", size: int) -> None:
         self._set(reservation, size)
-        if self._queues[False] or self._queues[True]:
+        if self.waiting:
             self._admit_waiters()
 
     def _fits(self, reservation: "Reservation", size: int) -> bool:
@@ -99,7 +99,7 @@ class Admission:
         reservation.size, reservation.is_large = size, size > self._largest_small
         self._used[reservation.is_large] += size
         if grew:
-            self._on_grant(self.budget - sum(self._used))
+            self._on_grant(self.budget - self.used)
 
     def _admit_waiters(self) -> None:
         for queue in (self._queues[True], self._queues[False]):
