@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from service.arrays import Array
 from service.machine import usable_cores
+from service.spec.arrays import Array
 from tests import oracle
 
 LAYERS = [(96, 55, 55), (256, 27, 27), (192, 56, 56)]

@@ -20,10 +20,10 @@ from benchmarks.common import (
     verify_peer,
 )
 from benchmarks.peers import ALPHA
-from service.arrays import Array
 from service.kernels import lrn, lrn_grad
 from service.kernels.registry import choose
 from service.machine import usable_cores
+from service.spec.arrays import Array
 from tests.samples import REGIONS, channels_last, tensor
 
 BATCH = 32

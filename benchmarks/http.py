@@ -21,8 +21,8 @@ import numpy as np
 from benchmarks.common import Report, argument_parser, label, processor, verify, verify_peer
 from benchmarks.peers import ALPHA
 from service import Client
-from service.arrays import Array
 from service.kernels.registry import choose
+from service.spec.arrays import Array
 from tests.samples import tensor
 from tests.servers import running_server, wait_until
 

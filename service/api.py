@@ -15,8 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from service.descriptor import LrnDescriptor, LrnGradDescriptor
-from service.errors import MethodNotAllowedError, NotFoundError, shown
+from service.errors import MethodNotAllowedError, NotFoundError, safe_repr
 from service.server import forms, inference_protocol, openapi
 from service.server.engine import Engine
 from service.server.exchange import Exchange, Reply
@@ -24,6 +23,7 @@ from service.server.gate import ALLOWED_METHODS, EXCHANGE, Gate
 from service.server.metrics import Metrics
 from service.server.schemas import Info
 from service.server.settings import Settings
+from service.spec.descriptor import LrnDescriptor, LrnGradDescriptor
 from service.version import __version__
 
 __all__ = ["Settings", "create_app"]
@@ -98,7 +98,7 @@ async def _routing_error(request: Request, error: HTTPException) -> Response:
     if error.status_code == 405:
         request.scope[ALLOWED_METHODS] = allowed = (error.headers or {})["Allow"]
         raise MethodNotAllowedError(f"method: expected {allowed}, found {request.method}")
-    raise NotFoundError(f"no route {shown(request.scope['path'])}; /docs lists them")
+    raise NotFoundError(f"no route {safe_repr(request.scope['path'])}; /docs lists them")
 
 
 def _add_service_routes(app: FastAPI, engine: Engine, metrics: Metrics) -> None:

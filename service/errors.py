@@ -120,7 +120,7 @@ SERVER_ERRORS: tuple[type[LrnError], ...] = (
 )
 
 
-def shown(value: object, limit: int = 60) -> str:
+def safe_repr(value: object, limit: int = 60) -> str:
     """Quote a caller's value for a message: short, on one line, and in ASCII."""
     if isinstance(value, int) and value.bit_length() > 128:
         return "a huge integer"

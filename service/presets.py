@@ -3,17 +3,19 @@
 Each function returns keyword arguments: `lrn(x, **presets.pytorch(5, k=2))`.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from service.errors import InvalidDescriptorError, shown
-from service.parameters import (
+from service.errors import InvalidDescriptorError, safe_repr
+from service.spec.parameters import (
     UINT_MAX,
     Options,
     checked,
     finite_float32,
     from_arguments,
     one_of,
+    scalar,
     whole_number,
     window_size,
 )
@@ -90,6 +92,29 @@ def openvino(axes: Sequence[int], alpha: float, beta: float, bias: float, size: 
     return _centred(checked("size", window_size, size), alpha, beta, bias, numbers)
 
 
+def from_name(name: Any, arguments: Mapping[str, Any]) -> Arguments:
+    """Call a preset whose name and arguments came from a command line or a request.
+
+    Raises TypeError if there is no such preset, or if it does not take those arguments.
+    """
+    if not isinstance(name, str) or name.lower() not in __all__:
+        raise TypeError(f"expected one of {', '.join(__all__)}, found {safe_repr(name)}")
+    preset = globals()[name.lower()]
+    signature = inspect.signature(preset)
+    takes = f"{name.lower()} takes {', '.join(signature.parameters)}"
+    if unknown := [key for key in arguments if key not in signature.parameters]:
+        raise TypeError(f"{takes}, found {safe_repr(unknown[0])}")
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise TypeError(f"{takes}: {error}") from None
+    given = dict(arguments)
+    if isinstance(given.get("axes"), str):  # a list in text, such as 2,3 or [2, 3]
+        given["axes"] = [scalar(each.strip()) for each in given["axes"].strip("[]").split(",")]
+    result: Arguments = preset(**given)
+    return result
+
+
 _REGIONS: dict[tuple[int, ...], dict[str, Any]] = {
     (1,): {},
     (2, 3): {"cross_channel": False},
@@ -102,7 +127,7 @@ def _axes(axes: Any) -> tuple[int, ...]:
     numbers = tuple(sorted(whole_number(axis, -4, 3) % 4 for axis in listed))
     if numbers not in _REGIONS:
         raise ValueError(
-            f"this operator sums over [1], [2, 3] or [1, 2, 3], found {shown(axes)}; "
+            f"this operator sums over [1], [2, 3] or [1, 2, 3], found {safe_repr(axes)}; "
             "transpose the array so that the axes are one of those"
         )
     return numbers

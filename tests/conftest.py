@@ -32,11 +32,13 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--peers", action="store_true", help="also run the tests with heavy peers")
+    parser.addoption("--slow", action="store_true", help="also run the slow tests")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("peers") and not item.config.getoption("--peers"):
-        pytest.skip("runs with --peers")
+    for group in ("peers", "slow"):
+        if item.get_closest_marker(group) and not item.config.getoption(f"--{group}"):
+            pytest.skip(f"runs with --{group}")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("no NVIDIA GPU")
 

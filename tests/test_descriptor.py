@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from service import errors, jsontext
-from service.descriptor import LrnDescriptor, LrnGradDescriptor, parse_either
-from service.tensor_descriptor import TensorDescriptor
+from service import errors
+from service.spec import jsontext
+from service.spec.descriptor import LrnDescriptor, LrnGradDescriptor, parse_either
+from service.spec.tensor_descriptor import TensorDescriptor
 
 TENSOR = {"DataType": "FLOAT32", "Sizes": [1, 3, 2, 2]}
 PLAIN = {"InputTensor": TENSOR, "LocalSize": 5}

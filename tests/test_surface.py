@@ -6,7 +6,7 @@ import sys
 
 import service
 from service import api, errors, kernels, presets
-from service.parameters import Options
+from service.spec.parameters import Options
 from tests.servers import ROOT
 
 

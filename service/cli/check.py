@@ -9,9 +9,9 @@ from typing import Any
 
 from service.cli.files import read_json
 from service.cli.terminal import print_json
-from service.descriptor import Descriptor, parse_either
-from service.errors import InvalidDescriptorError, LrnError, shown
-from service.fields import folded
+from service.errors import InvalidDescriptorError, LrnError, safe_repr
+from service.spec.descriptor import Descriptor, parse_either
+from service.spec.hints import folded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def read_descriptors(path: Path) -> dict[str | None, Descriptor]:
     if dispatchables is None:
         return {None: _parse(str(path), document)}
     operators: dict[str | None, Descriptor] = {
-        name: _parse(f"{path}: dispatchable {shown(name)}", each)
+        name: _parse(f"{path}: dispatchable {safe_repr(name)}", each)
         for name, each in (dispatchables.items() if isinstance(dispatchables, dict) else ())
         if "LOCAL_RESPONSE_NORM" in str(_field(each, "type")).upper()
     }

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from service import jsontext
-from service.arrays import Array
 from service.errors import InvalidTensorError, LimitExceededError
+from service.spec import jsontext
+from service.spec.arrays import Array
 from service.wire import npy
 
 # DxDispatch model files may hold their tensors' values.

@@ -7,14 +7,15 @@ them. The rest are fitted. The ranking and the matching descriptor are printed.
 import argparse
 from pathlib import Path
 
-from service.arrays import Array, as_nchw
+from service.analysis.search import Beliefs, Candidate, Verdict, identify
 from service.cli.files import MappedFile
-from service.cli.terminal import print_json, progress_bar, ruled
-from service.descriptor import LrnDescriptor
+from service.cli.terminal import argparse_type, print_json, progress_bar
 from service.errors import InvalidTensorError
-from service.identify.search import Beliefs, Candidate, Verdict, identify
-from service.parameters import finite_float32, scalar_fields, window_size
-from service.tensor_descriptor import data_type_of
+from service.spec.arrays import Array
+from service.spec.data_types import data_type_of
+from service.spec.descriptor import LrnDescriptor
+from service.spec.layouts import as_nchw
+from service.spec.parameters import finite_float32, scalar_fields, window_size
 
 NOTHING_FITS, AMBIGUOUS = 3, 4
 _SHOWN = 5
@@ -26,13 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--size",
         "--local-size",
-        type=ruled(window_size),
+        type=argparse_type(window_size),
         metavar="N",
         help="the size or the radius",
     )
     for name in ("alpha", "beta", "bias"):
         parser.add_argument(
-            f"--{name}", type=ruled(finite_float32), metavar="X", help="fitted if not given"
+            f"--{name}", type=argparse_type(finite_float32), metavar="X", help="fitted if not given"
         )
 
 
@@ -90,7 +91,7 @@ def _print_matches(verdict: Verdict, x: Array) -> int:
 def _print_descriptor(candidate: Candidate, x: Array) -> None:
     layout = candidate.convention.layout
     _, channels, height, width = sizes = as_nchw(x, layout).shape
-    tensor = {"DataType": data_type_of(x.dtype), "Sizes": sizes}
+    tensor = {"DataType": data_type_of(x.dtype).name, "Sizes": sizes}
     if layout == "NHWC":
         tensor["Strides"] = (height * width * channels, 1, width * channels, channels)
     fields = {"InputTensor": tensor, "OutputTensor": tensor} | scalar_fields(candidate.parameters)

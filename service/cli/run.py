@@ -6,7 +6,6 @@ Example: lrn run in.npy -o out.npy --preset pytorch size=5 k=2
 """
 
 import argparse
-import inspect
 import os
 import signal
 import sys
@@ -16,19 +15,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from service import arrays, kernels, presets
-from service.arrays import Array
+from service import kernels, presets
 from service.cli.check import read_descriptors
 from service.cli.files import MappedFile, written_atomically
-from service.cli.terminal import UsageError, progress_bar, ruled
+from service.cli.terminal import UsageError, argparse_type, progress_bar
 from service.client import Client
-from service.descriptor import Descriptor
 from service.errors import InvalidDescriptorError
 from service.kernels.registry import BackendName
-from service.parameters import OPTION_RULES, window_size
-from service.tensor_descriptor import TensorDescriptor
+from service.spec import arrays
+from service.spec.arrays import Array
+from service.spec.descriptor import Descriptor
+from service.spec.layouts import as_nchw
+from service.spec.parameters import OPTION_RULES, scalar, window_size
+from service.spec.tensor_descriptor import TensorDescriptor
 from service.wire import binary, npy
-from service.wire.query import scalar
 
 _SLAB_BYTES = 16 << 20
 
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("parameters, from flags, a preset or a descriptor file")
     source = group.add_mutually_exclusive_group(required=True)
     source.add_argument(
-        "--local-size", "--size", type=ruled(window_size), metavar="N", help="the window"
+        "--local-size", "--size", type=argparse_type(window_size), metavar="N", help="the window"
     )
     source.add_argument(
         "--preset",
@@ -72,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         group.add_argument(
             "--" + name.replace("_", "-"),
-            type=ruled(OPTION_RULES[name]),
+            type=argparse_type(OPTION_RULES[name]),
             metavar=metavar,
             help=description,
         )
@@ -150,26 +150,15 @@ def _options(arguments: argparse.Namespace, descriptor: Descriptor | None) -> di
 
 
 def _preset(name: str, *assignments: str) -> dict[str, Any]:
-    if name.lower() not in presets.__all__:
-        raise UsageError(f"--preset: expected one of {', '.join(presets.__all__)}, found {name!r}")
-    preset = getattr(presets, name.lower())
-    signature = inspect.signature(preset)
     given: dict[str, Any] = {}
     for key, equals, text in (each.partition("=") for each in assignments):
         if not equals or key in given:
             raise UsageError(f"--preset: expected each argument once, as name=value, found {key!r}")
-        given[key] = (
-            [scalar(each.strip()) for each in text.strip("[]").split(",")]
-            if key == "axes"
-            else scalar(text)
-        )
+        given[key] = scalar(text)
     try:
-        signature.bind(**given)
+        return dict(presets.from_name(name, given))
     except TypeError as error:
-        raise UsageError(
-            f"--preset {name} takes {', '.join(signature.parameters)}: {error}"
-        ) from None
-    return dict(preset(**given))
+        raise UsageError(f"--preset: {error}") from None
 
 
 def _raw_inputs(files: list[MappedFile], descriptor: Descriptor) -> list[Array]:
@@ -184,6 +173,6 @@ def _npy_inputs(
 ) -> list[Array]:
     inputs = [file.npy_array() for file in files]
     if descriptor:
-        nchw = arrays.as_nchw(inputs[0], options.get("layout", "NCHW"))
+        nchw = as_nchw(inputs[0], options.get("layout", "NCHW"))
         arrays.check_alike(files[0].name, nchw, descriptor.input_tensor.outline(), "the descriptor")
     return inputs

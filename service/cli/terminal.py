@@ -9,14 +9,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from service.wire.query import scalar
+from service.spec.parameters import scalar
 
 
 class UsageError(Exception):
     """The arguments do not make sense together."""
 
 
-def ruled(rule: Callable[[Any], Any]) -> Callable[[str], Any]:
+def argparse_type(rule: Callable[[Any], Any]) -> Callable[[str], Any]:
     """An argparse type that applies a parameter's own rule."""
 
     def convert(text: str) -> Any:

@@ -12,7 +12,7 @@ import httpx
 import orjson
 
 from service.client.calls import Call
-from service.errors import SERVER_ERRORS, ConnectionFailedError, LrnError, shown
+from service.errors import SERVER_ERRORS, ConnectionFailedError, LrnError, safe_repr
 from service.version import __version__
 
 Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
@@ -106,7 +106,7 @@ def _checked_url(url: str) -> httpx.URL:
             return parsed
     except httpx.InvalidURL:
         pass
-    raise ValueError(f"url: expected http://host:port or https://host:port, found {shown(url)}")
+    raise ValueError(f"url: expected http://host:port or https://host:port, found {safe_repr(url)}")
 
 
 def validation_call(descriptor: Mapping[str, Any]) -> Call:

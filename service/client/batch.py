@@ -4,11 +4,11 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
-from service import arrays
-from service.arrays import Array
 from service.client.calls import Encoding, Part, images_per_part
-from service.errors import InvalidDescriptorError, shown
-from service.parameters import from_arguments
+from service.errors import InvalidDescriptorError, safe_repr
+from service.spec import arrays
+from service.spec.arrays import Array
+from service.spec.parameters import from_arguments
 
 Progress = Callable[[int, int], object]
 
@@ -28,7 +28,7 @@ class Batch:
     ) -> None:
         if encoding not in get_args(Encoding):
             raise InvalidDescriptorError(
-                f"encoding: expected binary or base64, found {shown(encoding)}"
+                f"encoding: expected binary or base64, found {safe_repr(encoding)}"
             )
         self._parameters, layout = from_arguments(local_size, options)
         self._operands = arrays.operands(inputs, out, layout, arrays.host_view)

@@ -9,10 +9,10 @@ import numpy as np
 import orjson
 import pybase64
 
-from service import arrays
-from service.arrays import INPUT_NAMES, Array
 from service.errors import ConnectionFailedError, LrnError
-from service.parameters import Parameters, scalar_fields
+from service.spec import arrays
+from service.spec.arrays import INPUT_NAMES, Array
+from service.spec.parameters import Parameters, scalar_fields
 from service.wire import BINARY, JSON, base64_text
 
 Encoding = Literal["binary", "base64"]

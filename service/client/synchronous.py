@@ -9,12 +9,12 @@ from typing import Any, Self, Unpack
 
 import httpx
 
-from service.arrays import Array
 from service.client.base import BaseClient, error_in, validation_call
 from service.client.batch import Batch, Progress, halves
 from service.client.calls import Call, Encoding
 from service.errors import LimitExceededError, LrnError, NotFoundError
-from service.parameters import Options
+from service.spec.arrays import Array
+from service.spec.parameters import Options
 
 
 class Client(BaseClient[httpx.Client]):

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Unpack
 
-from service import arrays
-from service.arrays import Array
 from service.errors import InvalidTensorError
 from service.kernels.backend import Backend
 from service.kernels.registry import CPU_BACKENDS, BackendName, choose
-from service.parameters import Layout, Options, Parameters, from_arguments
+from service.spec import arrays
+from service.spec.arrays import Array
+from service.spec.layouts import Layout
+from service.spec.parameters import Options, Parameters, from_arguments
 
 __all__ = ["lrn", "lrn_grad"]
 

@@ -7,9 +7,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from service.arrays import Array, is_dense, memory_order
 from service.kernels.plan import Plan, make_plan
-from service.parameters import Parameters
+from service.spec.arrays import Array, is_dense, memory_order
+from service.spec.data_types import data_type_of
+from service.spec.parameters import Parameters
 
 
 class Backend(ABC):
@@ -74,4 +75,4 @@ class Backend(ABC):
 
 def _plan(parameters: Parameters, order: tuple[int, ...], operands: Sequence[Array]) -> Plan:
     out = operands[-1]
-    return make_plan(parameters, out.shape, order, out.itemsize == 2, len(operands) == 3)
+    return make_plan(parameters, out.shape, order, data_type_of(out.dtype), len(operands) == 3)

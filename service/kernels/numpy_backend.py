@@ -6,10 +6,10 @@ from itertools import product
 
 import numpy as np
 
-from service.arrays import Array
 from service.kernels.backend import Backend
 from service.kernels.plan import Plan
 from service.kernels.tiles import Cut, cut_into_tiles, largest_tile
+from service.spec.arrays import Array
 
 _TILE_ELEMENTS = 1 << 16
 # Past this, float32 holds too few fraction bits of beta * log(D) for the accuracy bound.
@@ -48,7 +48,7 @@ def _spans(cut: Cut) -> Iterator[tuple[slice, slice, slice]]:
 
 def _real(plan: Plan) -> np.dtype[np.floating]:
     # The gradient's terms can leave float32's range when the result does not.
-    return np.dtype(np.float64 if plan.wide or plan.gradient else np.float32)
+    return np.dtype(np.float64 if plan.needs_float64 or plan.gradient else np.float32)
 
 
 class _Workspace:
@@ -103,7 +103,7 @@ class _Workspace:
         if beta == 0.75:
             np.sqrt(d, out=d)
             return np.multiply(d, np.sqrt(d, out=spare), out=d)
-        if not self.plan.wide and beta not in (0.5, 1):
+        if not self.plan.needs_float64 and beta not in (0.5, 1):
             # exp and log are vectorised on processors where power is not.
             np.log(d, out=spare)
             spare *= beta

@@ -4,11 +4,12 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from service.parameters import Parameters, to_float32
+from service.spec.data_types import DataType
+from service.spec.parameters import Parameters, to_float32
 
 _SMALLEST_NORMAL = 2.0**-126
 # Roundings of 2^-24 each that fit in the promised accuracy, with room left for the power itself.
-_FLOAT32_ALLOWANCE, _FLOAT16_ALLOWANCE = 120, 2400
+_ALLOWED_ROUNDINGS = {DataType.FLOAT32: 120, DataType.FLOAT16: 2400, DataType.BFLOAT16: 19200}
 
 
 class Axis(NamedTuple):
@@ -43,12 +44,12 @@ class Sweep(NamedTuple):
 
 class Plan(NamedTuple):
     axes: tuple[Axis, ...]  # always four; neighbours without a window are merged
-    half: bool
+    data_type: DataType
     gradient: bool
     scale: float  # Alpha / LocalSize
     beta: float
     bias: float
-    wide: bool  # float32 arithmetic would miss the accuracy bound, or D may be negative
+    needs_float64: bool  # float32 would miss the accuracy bound, or D may be negative
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,7 +75,7 @@ def make_plan(
     parameters: Parameters,
     shape: tuple[int, ...],
     order: tuple[int, ...],
-    half: bool,
+    data_type: DataType,
     gradient: bool,
 ) -> Plan:
     """Plan for arrays of `shape` whose axes are the N, C, H, W axes numbered in `order`."""
@@ -90,9 +91,9 @@ def make_plan(
     scale = to_float32(parameters.alpha) / parameters.local_size
     beta, bias = to_float32(parameters.beta), to_float32(parameters.bias)
     ordinary = all(value == 0 or _SMALLEST_NORMAL <= value < 2.0**120 for value in (scale, bias))
-    allowance = _FLOAT16_ALLOWANCE if half else _FLOAT32_ALLOWANCE
-    wide = not ordinary or _roundings(axes, beta, gradient) > allowance
-    return Plan((*[Axis(1)] * (4 - len(axes)), *axes), half, gradient, scale, beta, bias, wide)
+    needs_float64 = not ordinary or _roundings(axes, beta, gradient) > _ALLOWED_ROUNDINGS[data_type]
+    four_axes = (*[Axis(1)] * (4 - len(axes)), *axes)
+    return Plan(four_axes, data_type, gradient, scale, beta, bias, needs_float64)
 
 
 def axis_reach(parameters: Parameters, axis: int, length: int) -> tuple[int, int]:

@@ -8,15 +8,15 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from service.errors import BackendUnavailableError, shown
+from service.errors import BackendUnavailableError, safe_repr
 from service.kernels.backend import Backend
-from service.parameters import Parameters
+from service.spec.parameters import Parameters
 
 BackendName = Literal["auto", "cuda", "numba", "numpy"]
 
 _CLASSES = {
     "cuda": ("service.kernels.cuda.backend", "CudaBackend", "extra cuda12 or cuda13"),
-    "numba": ("service.kernels.numba_backend", "NumbaBackend", "extra fast"),
+    "numba": ("service.kernels.numba.backend", "NumbaBackend", "extra fast"),
     "numpy": ("service.kernels.numpy_backend", "NumpyBackend", "package again"),
 }
 CPU_BACKENDS = ("numba", "numpy")
@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 def choose(name: str, candidates: tuple[str, ...] = tuple(_CLASSES)) -> Choice:
     if name not in get_args(BackendName):
         raise BackendUnavailableError(
-            f"backend: expected one of {', '.join(get_args(BackendName))}, found {shown(name)}"
+            f"backend: expected one of {', '.join(get_args(BackendName))}, found {safe_repr(name)}"
         )
     passed_over: dict[str, str] = {}
     for candidate in candidates if name == "auto" else (name,):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from service.arrays import Array
+from service.spec.arrays import Array
 
 _SMALLEST_POOLED = 1 << 17
 _HUGE_PAGE = 2 << 20

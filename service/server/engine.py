@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from service import jsontext
-from service.arrays import Array, is_dense
-from service.descriptor import Descriptor
 from service.errors import BackendUnavailableError, LimitExceededError
 from service.kernels.backend import Backend
 from service.kernels.plan import Plan
 from service.kernels.registry import CPU_BACKENDS, choose
 from service.machine import usable_cores
-from service.parameters import Parameters
 from service.server.admission import Admission
 from service.server.buffers import Allocator, BufferPool, capacity, pageable
 from service.server.settings import Settings
+from service.spec import jsontext
+from service.spec.arrays import Array, is_dense
+from service.spec.descriptor import Descriptor
+from service.spec.parameters import Parameters
 from service.version import __version__
 
 if TYPE_CHECKING:

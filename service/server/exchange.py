@@ -10,12 +10,12 @@ from typing import NamedTuple, TypeVar
 
 from starlette.types import Message, Receive, Scope, Send
 
-from service.arrays import Array
 from service.server.admission import Reservation
 from service.server.buffers import Allocator, pageable
 from service.server.engine import Engine, Job
 from service.server.link import EXTENSION, Link
 from service.server.transfer import ClientGoneError, Pace, Upload
+from service.spec.arrays import Array
 
 T = TypeVar("T")
 Piece = bytes | memoryview

@@ -7,22 +7,22 @@ from typing import Any
 
 import orjson
 
-from service import jsontext
-from service.arrays import check_alike
-from service.descriptor import Descriptor, parse_either
 from service.errors import (
     InvalidDescriptorError,
     InvalidTensorError,
     MalformedRequestError,
     UnsupportedMediaError,
-    shown,
+    safe_repr,
 )
-from service.fields import respelled
-from service.parameters import scalar_fields
 from service.server import json_bodies
 from service.server.buffers import capacity
 from service.server.exchange import Exchange, Reply, slices
-from service.tensor_descriptor import data_type_of
+from service.spec import jsontext
+from service.spec.arrays import check_alike
+from service.spec.data_types import DataType, data_type_of
+from service.spec.descriptor import Descriptor, parse_either
+from service.spec.fields import respelled
+from service.spec.parameters import scalar_fields
 from service.wire import BINARY, JSON, NPY, base64_text, binary, npy, numbers, query
 
 _UNDECLARED = ("", "application/x-www-form-urlencoded")  # the second is what `curl -d` sends
@@ -42,7 +42,7 @@ async def operate(exchange: Exchange, kind: type[Descriptor]) -> Reply:
 
 async def validate(exchange: Exchange) -> Reply:
     if (declared := _media_type(exchange)) not in (JSON, *_UNDECLARED):
-        raise UnsupportedMediaError(f"Content-Type: expected {JSON}, found {shown(declared)}")
+        raise UnsupportedMediaError(f"Content-Type: expected {JSON}, found {safe_repr(declared)}")
     jsontext.check_size(exchange.upload.length or 0, "descriptor")
     await exchange.reserve(exchange.upload.length or jsontext.MAX_DESCRIPTOR_BYTES)
     text = await exchange.upload.take(jsontext.MAX_DESCRIPTOR_BYTES + 1)
@@ -68,7 +68,7 @@ async def _recognise(exchange: Exchange) -> str:
             return NPY
         if not start.strip() or start.lstrip().startswith(_JSON_STARTS):
             return JSON
-    found = shown(declared) if declared else "none"
+    found = safe_repr(declared) if declared else "none"
     raise UnsupportedMediaError(
         f"Content-Type: expected {JSON}, {NPY}, or {BINARY} with an LRN-Descriptor header; "
         f"found {found}"
@@ -175,7 +175,7 @@ def _packed(descriptor: Descriptor) -> Descriptor:
     """Numbers are in N, C, H, W order, whatever the strides say about bytes."""
     first = descriptor.input_tensor
     return descriptor.from_scalars(
-        scalar_fields(descriptor.parameters), first.data_type, first.sizes
+        scalar_fields(descriptor.parameters), DataType[first.data_type], first.sizes
     )
 
 

@@ -6,21 +6,21 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 
-from service.arrays import Array
-from service.descriptor import Descriptor, LrnDescriptor, LrnGradDescriptor
 from service.errors import (
     InvalidDescriptorError,
     InvalidTensorError,
     MalformedRequestError,
     NotFoundError,
-    shown,
+    safe_repr,
 )
-from service.fields import validated
 from service.server import json_bodies
 from service.server.buffers import capacity
 from service.server.engine import Job
 from service.server.exchange import Exchange, Reply, slices
-from service.tensor_descriptor import DataType
+from service.spec.arrays import Array
+from service.spec.data_types import DIRECTML_TYPES
+from service.spec.descriptor import Descriptor, LrnDescriptor, LrnGradDescriptor
+from service.spec.fields import validated
 from service.version import __version__
 from service.wire import BINARY, binary, numbers
 from service.wire.envelope import Envelope
@@ -35,7 +35,7 @@ SERVER_METADATA = {
 }
 
 _HEADER_LENGTH = b"inference-header-content-length"
-_DATA_TYPES: dict[str, DataType] = {"FP32": "FLOAT32", "FP16": "FLOAT16"}
+_DATA_TYPES = {each.protocol_name: each for each in DIRECTML_TYPES}
 _RESERVED = ("priority", "timeout", "headers", "binary_data_output")
 _RESERVED_PREFIXES = ("sequence_", "triton_")
 
@@ -82,9 +82,9 @@ class InferRequest(_Strict):
 
 def model(name: str, version: str = VERSION) -> type[Descriptor]:
     if name not in MODELS:
-        raise NotFoundError(f"model: expected {' or '.join(MODELS)}, found {shown(name)}")
+        raise NotFoundError(f"model: expected {' or '.join(MODELS)}, found {safe_repr(name)}")
     if version != VERSION:
-        raise NotFoundError(f"version: expected {VERSION}, found {shown(version)}")
+        raise NotFoundError(f"version: expected {VERSION}, found {safe_repr(version)}")
     return MODELS[name]
 
 
@@ -157,7 +157,7 @@ def _prefix_length(exchange: Exchange) -> int | None:
     if not (text.isdigit() and len(text) < 20 and 0 < int(text) <= longest):
         raise MalformedRequestError(
             "Inference-Header-Content-Length: expected the length of the JSON that starts the "
-            f"body, found {shown(text.decode('latin-1'))}"
+            f"body, found {safe_repr(text.decode('latin-1'))}"
         )
     return int(text)
 
@@ -166,7 +166,7 @@ def _check_inputs(request: InferRequest, kind: type[Descriptor]) -> InferInput:
     names = [each.name for each in request.inputs]
     if sorted(names) != sorted(kind.input_names()):
         raise InvalidTensorError(
-            f"inputs: expected {list(kind.input_names())}, found {shown(names)}"
+            f"inputs: expected {list(kind.input_names())}, found {safe_repr(names)}"
         )
     first = request.inputs[0]
     for each in request.inputs:
@@ -185,12 +185,12 @@ def _wants_binary(request: InferRequest, kind: type[Descriptor], half: bool) -> 
     wanted = (request.parameters or {}).get("binary_data_output")
     if wanted is not None and not isinstance(wanted, bool):
         raise InvalidDescriptorError(
-            f"binary_data_output: expected a boolean, found {shown(wanted)}"
+            f"binary_data_output: expected a boolean, found {safe_repr(wanted)}"
         )
     if request.outputs:
         if (names := [each.name for each in request.outputs]) != [kind.output_name()]:
             raise InvalidTensorError(
-                f"outputs: expected {[kind.output_name()]}, found {shown(names)}"
+                f"outputs: expected {[kind.output_name()]}, found {safe_repr(names)}"
             )
         own = request.outputs[0].parameters
         wanted = own.binary_data if own and own.binary_data is not None else wanted
@@ -209,7 +209,7 @@ async def _read_inputs(
             if each.binary_size != tensor.length:
                 raise InvalidTensorError(
                     f"{each.name}: expected binary_data_size {tensor.length}, "
-                    f"found {shown(each.binary_size)}"
+                    f"found {safe_repr(each.binary_size)}"
                 )
             raw_names.append(each.name)
         elif (text := envelope.tensor(each.name, each.data)).is_string:

@@ -6,12 +6,12 @@ from typing import Any
 
 import orjson
 
-from service.arrays import Array
 from service.errors import InvalidTensorError
 from service.server.buffers import capacity
 from service.server.engine import Job
 from service.server.exchange import Exchange, Piece, Reply
-from service.tensor_descriptor import TensorDescriptor
+from service.spec.arrays import Array
+from service.spec.tensor_descriptor import TensorDescriptor
 from service.wire import JSON, PIECE_BYTES, base64_text, binary, envelope, numbers
 from service.wire.envelope import Envelope, TensorText
 

@@ -9,12 +9,12 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from service.descriptor import Descriptor, LrnDescriptor, LrnGradDescriptor
 from service.errors import SERVER_ERRORS
-from service.parameters import SCALAR_NAMES
 from service.server.gate import OPEN_PATHS
 from service.server.inference_protocol import MODEL_PATHS, VERSION, InferRequest
 from service.server.problems import title
+from service.spec.descriptor import Descriptor, LrnDescriptor, LrnGradDescriptor
+from service.spec.parameters import SCALAR_NAMES
 from service.wire import BINARY, JSON, NPY, PROBLEM
 
 Json = dict[str, Any]

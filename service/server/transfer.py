@@ -13,7 +13,7 @@ from service.errors import (
     MalformedRequestError,
     UnsupportedMediaError,
     UploadTimeoutError,
-    shown,
+    safe_repr,
 )
 from service.server.link import Link
 from service.server.settings import Settings
@@ -75,7 +75,7 @@ class Upload:
         if encoding in _WINDOW_BITS:
             self._inflater, self.length = zlib.decompressobj(_WINDOW_BITS[encoding]), None
         elif encoding != b"identity":
-            found = shown(encoding.decode("latin-1"))
+            found = safe_repr(encoding.decode("latin-1"))
             raise UnsupportedMediaError(
                 f"Content-Encoding: expected gzip or deflate, found {found}"
             )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import accumulate, product
 
 from service.errors import InvalidTensorError
-from service.tensor_descriptor import TensorDescriptor
+from service.spec.tensor_descriptor import TensorDescriptor
 
 Tensors = Mapping[str, TensorDescriptor]
 

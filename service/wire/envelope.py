@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from service import jsontext
 from service.errors import MalformedRequestError
-from service.fields import folded
+from service.spec import jsontext
+from service.spec.hints import folded
 from service.wire import PIECE_BYTES
 
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+("\s*:\s*(?=["\[])|")?', re.DOTALL)

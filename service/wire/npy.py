@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
-from service.arrays import check_tensor
 from service.errors import InvalidTensorError, LimitExceededError, MalformedRequestError
+from service.spec.arrays import check_tensor
+from service.spec.layouts import NCHW, Layout
 
 MAGIC = b"\x93NUMPY"
 PREFIX_BYTES = 12  # enough to tell the header's length in every version
@@ -53,7 +54,7 @@ def header_length(name: str, prefix: bytes) -> int:
     return length
 
 
-def parse_header(name: str, header: bytes) -> Header:
+def parse_header(name: str, header: bytes, layout: Layout = NCHW) -> Header:
     # Version 3 differs from 2 only in allowing UTF-8 field names, which no float array has.
     read = npy_format.read_array_header_1_0 if header[6] == 1 else npy_format.read_array_header_2_0
     try:
@@ -65,7 +66,7 @@ def parse_header(name: str, header: bytes) -> Header:
         raise InvalidTensorError(
             f"{name}: the .npy file holds a pickle, which is never loaded; save a float32 array"
         )
-    check_tensor(name, dtype, shape)
+    check_tensor(name, dtype, shape, layout)
     return Header(dtype, tuple(map(int, shape)), fortran_order)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from service.arrays import Array
 from service.errors import InvalidTensorError, MalformedRequestError
+from service.spec.arrays import Array
 from service.wire import PIECE_BYTES
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}

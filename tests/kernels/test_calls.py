@@ -11,7 +11,7 @@ import pytest
 from service import errors
 from service.kernels import lrn, lrn_grad, registry
 from service.kernels.numpy_backend import NumpyBackend
-from service.parameters import Parameters
+from service.spec.parameters import Parameters
 from tests import oracle
 from tests.samples import REGIONS, STRONG, channels_last, tensor
 
@@ -63,7 +63,9 @@ def test_nhwc_arrays_and_channels_last_memory(backend):
             "VOLUME",
         ),
         ({"backend": "gpu"}, errors.BackendUnavailableError, "expected one of"),
-        ({"Alpha": 1}, TypeError, "'alpha'"),
+        ({"Alpha": 1}, TypeError, "nearest known one is alpha"),
+        ({"k": 2}, TypeError, "preset pytorch"),
+        ({"axis": 1}, TypeError, "the known ones are local_size, "),
     ],
 )
 def test_bad_arguments_name_the_cause(arguments, error, words):

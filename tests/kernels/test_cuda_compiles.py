@@ -10,7 +10,8 @@ from service.kernels.cuda.launches import fused_launch
 from service.kernels.cuda.variants import COMPILE_OPTIONS, all_variants
 from service.kernels.plan import make_plan
 from service.machine import usable_cores
-from service.parameters import Parameters
+from service.spec.data_types import DIRECTML_TYPES
+from service.spec.parameters import Parameters
 
 VARIANTS = frozenset(all_variants())
 
@@ -56,9 +57,9 @@ def test_a_compile_error_would_show():
         even_window=st.sampled_from(["AHEAD", "BEHIND"]),
         cross_channel_region=st.sampled_from(["CHANNELS", "VOLUME"]),
     ),
-    flags=st.tuples(*[st.booleans()] * 3),
+    flags=st.tuples(st.sampled_from(DIRECTML_TYPES), st.booleans(), st.booleans()),
 )
 def test_no_request_needs_a_kernel_outside_the_finite_set(shape, order, parameters, flags):
-    half, gradient, aligned = flags
-    launch = fused_launch(make_plan(parameters, shape, tuple(order), half, gradient), aligned)
+    data_type, gradient, aligned = flags
+    launch = fused_launch(make_plan(parameters, shape, tuple(order), data_type, gradient), aligned)
     assert launch is None or launch.variant in VARIANTS

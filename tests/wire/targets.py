@@ -11,9 +11,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from service import jsontext
-from service.descriptor import parse_either
 from service.errors import LrnError
+from service.spec import jsontext
+from service.spec.descriptor import parse_either
 from service.wire import base64_text, envelope, npy, numbers, query
 from tests import requests
 from tests.samples import tensor

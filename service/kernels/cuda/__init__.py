@@ -1,1 +1,1 @@
-"""The CUDA back end. Only `backend` and `interop` import CuPy."""
+"""The CUDA back end. `variants` and `launches` work without CuPy or a GPU."""

@@ -9,11 +9,11 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from service.arrays import Array
 from service.errors import BackendUnavailableError, GpuOutOfMemoryError
 from service.kernels.backend import Backend
 from service.kernels.cuda.dispatch import run_on_device
 from service.kernels.plan import Plan
+from service.spec.arrays import Array
 
 _OUT_OF_MEMORY = 2  # the same status in the runtime and the driver
 _CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)

@@ -8,7 +8,7 @@ typedef long long Index;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 
-#if HALF
+#if FLOAT16
 typedef unsigned short Element;
 
 DEVICE float widen(Element bits) {
@@ -29,7 +29,7 @@ DEVICE float widen(Element value) { return value; }
 DEVICE Element narrow(float value) { return value; }
 #endif
 
-#if WIDE  // a large Beta would magnify float32's rounding
+#if NEEDS_FLOAT64  // a large Beta would magnify float32's rounding
 typedef double Sum;
 
 // A cast would spend an instruction on flushing subnormal numbers.

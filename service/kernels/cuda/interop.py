@@ -7,8 +7,8 @@ from typing import Any
 
 import cupy
 
-from service.arrays import Array, is_on_gpu, is_torch
 from service.errors import InvalidTensorError
+from service.spec.arrays import Array, is_on_gpu, is_torch
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def small_divisor(value: int) -> Any:
 
 @lru_cache(maxsize=512)
 def coefficients(plan: Plan) -> Any:
-    slope = 0 if plan.wide else 2 * plan.scale * plan.beta
+    slope = 0 if plan.needs_float64 else 2 * plan.scale * plan.beta
     return by_value("<2d4f", plan.scale, plan.bias, plan.scale, plan.bias, plan.beta, slope)
 
 
@@ -54,7 +54,7 @@ def fused_launch(plan: Plan, aligned: bool) -> Launch | None:
     sweeps = plan.sweeps
     if not all(1 < sweep.window <= MAX_FUSED_WINDOW for sweep in sweeps):
         return None
-    if sweeps[0].inner > _MAX_INT or (plan.wide and (plan.gradient or len(sweeps) > 1)):
+    if sweeps[0].inner > _MAX_INT or (plan.needs_float64 and (plan.gradient or len(sweeps) > 1)):
         return None
     if len(sweeps) == 1:
         return _one_axis(plan, sweeps[0], aligned)
@@ -65,16 +65,18 @@ def fused_launch(plan: Plan, aligned: bool) -> Launch | None:
 
 def _one_axis(plan: Plan, sweep: Sweep, aligned: bool) -> Launch | None:
     if sweep.inner == 1:
-        return _rows(plan, sweep) if aligned else None
+        return _contiguous_axis(plan, sweep) if aligned else None
     # Where arithmetic is the limit, staging the stores costs more than it saves.
-    staged = _staged(plan, sweep) if aligned and not (plan.gradient or plan.wide) else None
-    return staged or _columns(plan, sweep, aligned)
+    staged = _staged(plan, sweep) if aligned and not (plan.gradient or plan.needs_float64) else None
+    return staged or _strided_axis(plan, sweep, aligned)
 
 
-def _columns(plan: Plan, sweep: Sweep, aligned: bool) -> Launch:
+def _strided_axis(plan: Plan, sweep: Sweep, aligned: bool) -> Launch:
     outer, length, inner, behind, ahead = sweep
     packed = aligned and inner % 2 == 0
-    variant = variants.columns(plan.half, plan.gradient, behind, ahead, packed, plan.wide)
+    variant = variants.strided_axis(
+        plan.data_type, plan.gradient, behind, ahead, packed, plan.needs_float64
+    )
     chunks = ceil_div(length, variant.rows)
     blocks = ceil_div(outer * inner, variant.threads * variant.width) * chunks
     arguments = (np.int64(outer), np.int64(length), divisor(inner), divisor(chunks))
@@ -85,10 +87,10 @@ def _staged(plan: Plan, sweep: Sweep) -> Launch | None:
     outer, length, inner, behind, ahead = sweep
     if inner % 2 == 0 or inner < _MIN_STAGED_PLANE:
         return None
-    sector = 2 * variants.vector(plan.half)
+    sector = 2 * variants.vector(plan.data_type)
     spans_of = {
         variant: ceil_div(inner, variant.threads * variant.width - sector)
-        for variant in variants.staged(plan.half, behind, ahead)
+        for variant in variants.staged(plan.data_type, behind, ahead)
     }
     variant, spans = min(spans_of.items(), key=lambda each: each[0].width * each[1])
     if max(spans, outer) > _MAX_GRID_HEIGHT or (length + 2 * variant.rows) * inner > _MAX_INT:
@@ -97,11 +99,13 @@ def _staged(plan: Plan, sweep: Sweep) -> Launch | None:
     return Launch(variant, (ceil_div(length, variant.rows), spans, outer), arguments)
 
 
-def _rows(plan: Plan, sweep: Sweep) -> Launch | None:
-    ragged = sweep.length % variants.vector(plan.half) > 0
+def _contiguous_axis(plan: Plan, sweep: Sweep) -> Launch | None:
+    ragged = sweep.length % variants.vector(plan.data_type) > 0
     if ragged and plan.gradient:
         return None
-    variant = variants.rows(plan.half, plan.gradient, sweep.behind, sweep.ahead, ragged, plan.wide)
+    variant = variants.contiguous_axis(
+        plan.data_type, plan.gradient, sweep.behind, sweep.ahead, ragged, plan.needs_float64
+    )
     blocks = ceil_div(plan.size, variant.threads * variant.width)
     return Launch(variant, (blocks,), (np.int64(plan.size), divisor(sweep.length)))
 
@@ -110,7 +114,7 @@ def _planes(plan: Plan, down: Sweep, across: Sweep) -> Launch | None:
     # The axes' windows differ only where one was clipped, so the longer serves both.
     behind, ahead = max(down.behind, across.behind), max(down.ahead, across.ahead)
     pairs, ragged = ceil_div(across.length, 2), bool(across.length % 2)
-    variant = variants.planes(plan.half, behind, ahead, ragged, pairs <= _MAX_GATHERED_PAIRS)
+    variant = variants.planes(plan.data_type, behind, ahead, ragged, pairs <= _MAX_GATHERED_PAIRS)
     if variant.gathered:
         productive = variant.threads // pairs * pairs
     else:

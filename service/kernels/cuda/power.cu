@@ -30,7 +30,7 @@ DEVICE float divide_by_powers(const float* values, const float* d, float* result
         results[i] = values[i] * fast_exp2(-beta * log2_d);
     }
     // A large exponent has too few fraction bits left for FLOAT32's bound.
-    if (!HALF && largest_log * fabsf(beta) > 16.0f) {
+    if (!FLOAT16 && largest_log * fabsf(beta) > 16.0f) {
         UNROLL for (int i = 0; i < COUNT; ++i) results[i] = divide_by_power(values[i], d[i], beta);
     }
     return largest_log;

@@ -1,4 +1,4 @@
-// The job of `columns` for planes whose size leaves every channel differently aligned (55x55).
+// The job of `strided_axis` for planes whose size leaves every channel differently aligned (55x55).
 // Misaligned loads cost nothing, but a store that covers part of a 32-byte sector costs much.
 // So a block gathers its results in shared memory, and each of its rows is written from one sector
 // boundary to another. For that it computes one sector more than its share. An image is one flat
@@ -10,7 +10,7 @@ constexpr int LANES = THREADS / ROWS / 2 * 2;  // threads that write one row
 
 // A warp's FLOAT16 loads are only 64 bytes, so L2 is asked to fetch ahead for its neighbours.
 DEVICE Element fetch(const Element* from) {
-#if HALF && __CUDA_ARCH__ >= 800
+#if FLOAT16 && __CUDA_ARCH__ >= 800
     Element bits;
     asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=h"(bits) : "l"(from));
     return bits;

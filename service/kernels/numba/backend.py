@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite.binding import get_host_cpu_features
 
-from service.arrays import Array
 from service.errors import BackendUnavailableError
-from service.kernels import numba_kernels
 from service.kernels.backend import Backend
+from service.kernels.numba import loops
 from service.kernels.plan import Plan
 from service.kernels.tiles import Cut, cut_into_tiles, largest_tile
 from service.machine import usable_cores
+from service.spec.arrays import Array
+from service.spec.data_types import DataType
 
+# Numba has no float16, so the loops read its bits.
+_STORED_AS = {DataType.FLOAT32: np.float32(0), DataType.FLOAT16: np.uint16(0)}
 _TILE_ELEMENTS = 1 << 13
 _MIN_STREAMED_PLANE = 128
 _STREAM_ROWS, _STREAM_PIXELS = 32, 1 << 13  # a window of such rows stays in the L2 cache
@@ -87,9 +90,9 @@ def _run_share(work: _Work, operands: Sequence[Array], threads: int, thread: int
 def _streams(plan: Plan) -> bool:
     first, second, channels, pixels = plan.axes
     return (
-        not (plan.gradient or plan.wide)
+        not (plan.gradient or plan.needs_float64)
         and first.window == second.window == pixels.window == 1
-        and channels.window <= numba_kernels.MAX_DIRECT_WINDOW
+        and channels.window <= loops.MAX_DIRECT_WINDOW
         and pixels.length >= _MIN_STREAMED_PLANE
     )
 
@@ -101,24 +104,24 @@ def _work(plan: Plan) -> _Work:
         cuts = tuple(
             Cut(length, step, 0, 0) for length, step in zip(plan.shape, steps, strict=True)
         )
-        kernel, capacity = numba_kernels.forward_stream, numba_kernels.STREAM_BLOCK
+        kernel, capacity = loops.forward_stream, loops.STREAM_BLOCK
     else:
         cuts = cut_into_tiles(plan, _TILE_ELEMENTS)
-        kernel = numba_kernels.gradient_tiles if plan.gradient else numba_kernels.forward_tiles
+        kernel = loops.gradient_tiles if plan.gradient else loops.forward_tiles
         capacity = (largest_tile(cuts) + 15) & -16
     # The gradient's terms can leave float32's range when the result does not.
-    real = np.float64(0) if plan.wide or plan.gradient else np.float32(0)
-    scratch = 64 + 8 * numba_kernels.LANES + (3 if plan.gradient else 2) * capacity * real.itemsize
+    real = np.float64(0) if plan.needs_float64 or plan.gradient else np.float32(0)
+    scratch = 64 + 8 * loops.LANES + (3 if plan.gradient else 2) * capacity * real.itemsize
     tiles = math.prod(cut.parts for cut in cuts)
     useful = min(tiles, plan.size // _MIN_ELEMENTS_PER_THREAD, _MAX_SHARED_SCRATCH // scratch)
     return _Work(
         kernel,
-        (np.uint16(0) if plan.half else np.float32(0), real),
+        (_STORED_AS[plan.data_type], real),
         np.array([(*cut, *axis[1:]) for cut, axis in zip(cuts, plan.axes, strict=True)], np.int64),
-        (plan.scale, plan.beta, plan.bias, plan.wide),
+        (plan.scale, plan.beta, plan.bias, plan.needs_float64),
         tiles,
         capacity,
         scratch,
         max(1, useful),
-        (kernel.__name__, plan.half, real.itemsize),
+        (kernel.__name__, plan.data_type, real.itemsize),
     )

@@ -9,20 +9,17 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_pascal
 
-from service.arrays import Array
-from service.errors import shown
-from service.fields import folded, respelled
-from service.parameters import UINT_MAX, one_of, whole_number
+from service.errors import safe_repr
+from service.spec.arrays import Array
+from service.spec.data_types import DataType
+from service.spec.fields import respelled
+from service.spec.hints import folded
+from service.spec.parameters import UINT_MAX, one_of, whole_number
 
-DataType = Literal["FLOAT32", "FLOAT16"]
+DataTypeName = Literal["FLOAT32", "FLOAT16"]
 Flag = Literal["NONE", "OWNED_BY_DML"]
 
-DTYPES: dict[DataType, np.dtype[Any]] = {"FLOAT32": np.dtype("<f4"), "FLOAT16": np.dtype("<f2")}
 _OVERLAP_WORK = 10_000  # steps of NumPy's solver: about a millisecond
-
-
-def data_type_of(dtype: np.dtype[Any]) -> DataType:
-    return "FLOAT16" if dtype.itemsize == 2 else "FLOAT32"
 
 
 def _enum(choices: Any, prefix: str, first: int) -> Callable[[Any], Any]:
@@ -41,14 +38,14 @@ def _flags(value: Any) -> Any:
 
 def _four(value: Any, lowest: int) -> tuple[int, ...]:
     if not isinstance(value, list | tuple) or len(value) != 4:
-        found = len(value) if isinstance(value, list | tuple) else shown(value)
+        found = len(value) if isinstance(value, list | tuple) else safe_repr(value)
         raise ValueError(f"expected a list of exactly 4 numbers (N, C, H, W), found {found}")
     return tuple(whole_number(each, lowest, UINT_MAX) for each in value)
 
 
 def _dimension_count(value: Any) -> int:
     if value != 4:
-        raise ValueError(f"expected 4, found {shown(value)}")
+        raise ValueError(f"expected 4, found {safe_repr(value)}")
     return 4
 
 
@@ -85,9 +82,9 @@ class DirectMLModel(BaseModel):
 class TensorDescriptor(DirectMLModel):
     """DML_BUFFER_TENSOR_DESC. Sizes and Strides are in N, C, H, W order; strides count elements."""
 
-    data_type: Annotated[DataType, BeforeValidator(_enum(DataType, "DML_TENSOR_DATA_TYPE_", 1))] = (
-        "FLOAT32"
-    )
+    data_type: Annotated[
+        DataTypeName, BeforeValidator(_enum(DataTypeName, "DML_TENSOR_DATA_TYPE_", 1))
+    ] = "FLOAT32"
     sizes: Annotated[
         tuple[Annotated[int, Field(ge=1, le=UINT_MAX)], ...],
         Field(min_length=4, max_length=4),
@@ -131,7 +128,7 @@ class TensorDescriptor(DirectMLModel):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return DTYPES[self.data_type]
+        return DataType[self.data_type].dtype.newbyteorder("<")
 
     @cached_property
     def packed_bytes(self) -> int:

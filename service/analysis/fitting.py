@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from service.arrays import Array
+from service.spec.arrays import Array
 
 _BETAS = np.geomspace(0.04, 10, 17)
 _USUAL_BETAS = (0.75, 0.5, 1.0)

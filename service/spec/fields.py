@@ -1,20 +1,16 @@
 """Pydantic plumbing for documents whose field names may be spelled in several ways."""
 
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from service.errors import InvalidDescriptorError, shown
+from service.errors import InvalidDescriptorError, safe_repr
+from service.spec.hints import folded, hint
 
 Model = TypeVar("Model", bound=BaseModel)
 
 _MAX_REPORTED = 3
-
-
-def folded(name: str) -> str:
-    return name.replace("_", "").lower()
 
 
 def respelled(document: Any, names: Collection[str]) -> dict[str, Any]:
@@ -26,10 +22,11 @@ def respelled(document: Any, names: Collection[str]) -> dict[str, Any]:
     for key in document:
         name = known.get(folded(key))
         if name is None:
-            nearest = known[get_close_matches(folded(key)[:64], known, 1, 0)[0]]
-            raise ValueError(f"unknown field {shown(key)}; the nearest known one is {nearest}")
+            raise ValueError(f"unknown field {safe_repr(key)}; {hint(key, names)}")
         if name in spellings:
-            raise ValueError(f"{name} is given twice, as {shown(spellings[name])} and {shown(key)}")
+            raise ValueError(
+                f"{name} is given twice, as {safe_repr(spellings[name])} and {safe_repr(key)}"
+            )
         spellings[name] = key
     return {name: document[key] for name, key in spellings.items()}
 

@@ -8,10 +8,12 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic.alias_generators import to_snake
 
-from service.arrays import INPUT_NAMES
 from service.errors import InvalidDescriptorError, LimitExceededError
-from service.fields import folded, respelled, validated
-from service.parameters import (
+from service.spec.arrays import INPUT_NAMES
+from service.spec.data_types import DataType
+from service.spec.fields import respelled, validated
+from service.spec.hints import folded
+from service.spec.parameters import (
     SCALAR_NAMES,
     UINT_MAX,
     EvenWindow,
@@ -20,11 +22,11 @@ from service.parameters import (
     check_region,
     finite_float32,
     one_of,
+    parse_bool,
     scalar_fields,
-    truth,
     window_size,
 )
-from service.tensor_descriptor import DataType, DirectMLModel, TensorDescriptor, unwrapped
+from service.spec.tensor_descriptor import DirectMLModel, TensorDescriptor, unwrapped
 
 # What DxDispatch allows beside a dispatchable's type and desc. None of it changes the result.
 _DISPATCH_OPTIONS = ("bindPoints", "executionFlags", "dmlCompileType")
@@ -40,7 +42,7 @@ class Descriptor(DirectMLModel):
     tensor_names: ClassVar[tuple[str, ...]]  # the inputs, then the output
 
     input_tensor: TensorDescriptor
-    cross_channel: Annotated[bool, BeforeValidator(truth)] = _DEFAULTS["cross_channel"]
+    cross_channel: Annotated[bool, BeforeValidator(parse_bool)] = _DEFAULTS["cross_channel"]
     local_size: Annotated[int, Field(ge=1, le=UINT_MAX), BeforeValidator(window_size)]
     alpha: Float = _DEFAULTS["alpha"]
     beta: Float = _DEFAULTS["beta"]
@@ -113,7 +115,7 @@ class Descriptor(DirectMLModel):
         except ValueError as error:
             raise InvalidDescriptorError(f"parameters: {error}") from None
         for name, strides in zip(cls.tensor_names, input_strides or [None], strict=False):
-            fields[name] = {"DataType": data_type, "Sizes": sizes, "Strides": strides}
+            fields[name] = {"DataType": data_type.name, "Sizes": sizes, "Strides": strides}
         return cls.parse(fields)
 
     @cached_property

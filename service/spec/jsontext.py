@@ -4,7 +4,12 @@ import json
 import re
 from typing import Any
 
-from service.errors import InvalidDescriptorError, LimitExceededError, MalformedRequestError, shown
+from service.errors import (
+    InvalidDescriptorError,
+    LimitExceededError,
+    MalformedRequestError,
+    safe_repr,
+)
 
 MAX_DESCRIPTOR_BYTES = 64 << 10
 MAX_NESTING = 16
@@ -67,7 +72,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = {}
     for key, value in pairs:
         if key in mapping:
-            raise InvalidDescriptorError(f"{shown(key)}: given twice")
+            raise InvalidDescriptorError(f"{safe_repr(key)}: given twice")
         mapping[key] = value
     return mapping
 

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from service.arrays import Array, as_nchw
-from service.identify.conventions import Convention, conventions
-from service.identify.fitting import Samples
+from service.analysis.conventions import Convention, conventions
+from service.analysis.fitting import Samples
 from service.kernels.registry import choose
-from service.parameters import Layout, Parameters
+from service.spec.arrays import Array
+from service.spec.layouts import Layout, as_nchw
+from service.spec.parameters import Parameters
 
 _SAMPLE_ELEMENTS = 1 << 19
 _SAMPLE_POINTS = 1500

@@ -1,23 +1,27 @@
 """The operator's scalar parameters and their rules, for descriptors and Python calls alike."""
 
 import math
+import re
 import struct
 from collections.abc import Callable, Mapping
-from difflib import get_close_matches
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, get_args
 
 import numpy as np
 
-from service.errors import InvalidDescriptorError, shown
+from service.errors import InvalidDescriptorError, safe_repr
+from service.spec.hints import hint
+from service.spec.layouts import NCHW, Layout, parse_layout
 
 UINT_MAX = 2**32 - 1
 
 EvenWindow = Literal["AHEAD", "BEHIND"]
 Region = Literal["CHANNELS", "VOLUME"]
-Layout = Literal["NCHW", "NHWC"]
 
 T = TypeVar("T")
+
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_BOOLEANS = {"true": True, "false": False}
 
 
 class Options(TypedDict, total=False):
@@ -57,11 +61,20 @@ def to_float32(value: float) -> float:
     return rounded
 
 
+def scalar(text: str) -> Any:
+    """A number or a boolean if the text spells one. Each field's rule judges the rest."""
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.isdigit() and len(text) < 100 else float(text)
+    return _BOOLEANS.get(text.lower(), text)
+
+
 def whole_number(value: Any, lowest: int, highest: int) -> int:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if is_number and lowest <= value <= highest and value == int(value):
         return int(value)
-    raise ValueError(f"expected a whole number from {lowest} to {highest}, found {shown(value)}")
+    raise ValueError(
+        f"expected a whole number from {lowest} to {highest}, found {safe_repr(value)}"
+    )
 
 
 def window_size(value: Any) -> int:
@@ -78,13 +91,13 @@ def finite_float32(value: Any) -> float:
     hint = ""
     if isinstance(value, str):
         hint = "; write it with a decimal point" if "," in value else "; write it as a number"
-    raise ValueError(f"expected a number that is finite in float32, found {shown(value)}{hint}")
+    raise ValueError(f"expected a number that is finite in float32, found {safe_repr(value)}{hint}")
 
 
-def truth(value: Any) -> bool:
+def parse_bool(value: Any) -> bool:
     if isinstance(value, Real | np.bool_) and value in (0, 1):
         return bool(value)
-    raise ValueError(f"expected true, false, 1 or 0, found {shown(value)}")
+    raise ValueError(f"expected true, false, 1 or 0, found {safe_repr(value)}")
 
 
 def one_of(choices: Any, prefix: str = "") -> Callable[[Any], Any]:
@@ -94,7 +107,7 @@ def one_of(choices: Any, prefix: str = "") -> Callable[[Any], Any]:
     def rule(value: Any) -> str:
         name = value.upper().removeprefix(prefix) if isinstance(value, str) else None
         if name is None or name not in names:
-            raise ValueError(f"expected {' or '.join(names)}, found {shown(value)}")
+            raise ValueError(f"expected {' or '.join(names)}, found {safe_repr(value)}")
         return name
 
     return rule
@@ -117,11 +130,12 @@ OPTION_RULES: dict[str, Callable[[Any], Any]] = {
     "alpha": finite_float32,
     "beta": finite_float32,
     "bias": finite_float32,
-    "cross_channel": truth,
+    "cross_channel": parse_bool,
     "even_window": one_of(EvenWindow),
     "cross_channel_region": one_of(Region),
-    "layout": one_of(Layout),
+    "layout": parse_layout,
 }
+_ARGUMENTS = ("local_size", *OPTION_RULES)
 
 
 def from_arguments(local_size: int, options: Mapping[str, Any]) -> tuple[Parameters, Layout]:
@@ -129,10 +143,9 @@ def from_arguments(local_size: int, options: Mapping[str, Any]) -> tuple[Paramet
     values = {}
     for name, value in options.items():
         if name not in OPTION_RULES:
-            nearest = get_close_matches(name.lower(), OPTION_RULES, 1, 0)[0]
-            raise TypeError(f"unexpected argument {name!r}; the nearest known one is {nearest!r}")
+            raise TypeError(f"unexpected argument {name!r}; {hint(name, _ARGUMENTS)}")
         values[name] = checked(name, OPTION_RULES[name], value)
-    layout = values.pop("layout", "NCHW")
+    layout = values.pop("layout", NCHW)
     parameters = Parameters(checked("local_size", window_size, local_size), **values)
     region = parameters.cross_channel_region
     checked("cross_channel_region", check_region, parameters.cross_channel, region)

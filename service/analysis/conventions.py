@@ -5,7 +5,8 @@ from itertools import product
 from typing import NamedTuple, get_args
 
 from service.kernels.plan import axis_reach
-from service.parameters import UINT_MAX, EvenWindow, Layout, Parameters
+from service.spec.layouts import Layout
+from service.spec.parameters import UINT_MAX, EvenWindow, Parameters
 
 LARGEST_SEARCHED_SIZE = 21
 _SUMMED_AXES = {"channels": 1, "spatial": 2, "volume": 3}
@@ -64,7 +65,7 @@ class Convention(NamedTuple):
 
 def conventions(size: int | None, alpha_known: bool) -> Iterator[Convention]:
     """The plainest readings come first."""
-    for layout, region in product(get_args(Layout), _SUMMED_AXES):
+    for layout, region in product(("NCHW", "NHWC"), _SUMMED_AXES):
         for window, reading in _windows(size, alpha_known):
             base = window + (reading == "trimmed")
             divisors = dict.fromkeys(

@@ -27,7 +27,7 @@ DEVICE void store_line(const float* values, Element* to, int last) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-rows(const Element* __restrict__ x, const Element* __restrict__ g, Element* __restrict__ y,
+contiguous_axis(const Element* __restrict__ x, const Element* __restrict__ g, Element* __restrict__ y,
      Coefficients c, Index total, Divisor length) {
     const Index origin = ((Index)blockIdx.x * THREADS + threadIdx.x) * WIDTH;
     if (origin >= total) return;

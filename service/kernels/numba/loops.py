@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from service.kernels.numba_math import (
+from service.kernels.numba.intrinsics import (
     Pointer,
     compiled,
     divide_by_power,

@@ -36,7 +36,7 @@ DEVICE bool compute_chunk(const Element* __restrict__ x, const Element* __restri
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-columns(const Element* __restrict__ x, const Element* __restrict__ g, Element* __restrict__ y,
+strided_axis(const Element* __restrict__ x, const Element* __restrict__ g, Element* __restrict__ y,
         Coefficients c, Index outer, Index length, Divisor inner, Divisor chunks) {
     Index chunk, pixel;
     const Index tile = chunks.divide(blockIdx.x, chunk);

@@ -1,13 +1,14 @@
 """The arrays that users hold (NumPy, CuPy, PyTorch), seen as N, C, H, W views with no copy."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from service.errors import InvalidTensorError
-from service.parameters import Layout
+from service.spec.data_types import DIRECTML_TYPES, DataType, check_data_type
+from service.spec.layouts import NCHW, Layout, as_nchw, check_shape, from_nchw
 
 # A NumPy or CuPy array, or at the public surface a PyTorch tensor. They share no static type.
 Array: TypeAlias = Any
@@ -41,19 +42,15 @@ def host_view(name: str, array: Array) -> Array:
         raise InvalidTensorError(f"{name}: expected a float32 or float16 array: {error}") from None
 
 
-def check_tensor(name: str, dtype: np.dtype[Any], shape: Sequence[int]) -> None:
-    if dtype.kind != "f" or dtype.itemsize not in (2, 4):
-        raise InvalidTensorError(
-            f"{name}: expected float32 or float16, found {dtype.name}; "
-            "convert it with .astype('float32')"
-        )
-    if len(shape) != 4:
-        raise InvalidTensorError(
-            f"{name}: expected 4 dimensions (N, C, H, W), found {len(shape)}; "
-            "reshape it, as x[None] does for one image"
-        )
-    if min(shape) < 1:
-        raise InvalidTensorError(f"{name}: expected sizes of at least 1, found {tuple(shape)}")
+def check_tensor(
+    name: str,
+    dtype: np.dtype[Any],
+    shape: Sequence[int],
+    layout: Layout = NCHW,
+    types: Collection[DataType] = DIRECTML_TYPES,
+) -> None:
+    check_data_type(name, dtype, types)
+    check_shape(name, shape, layout)
 
 
 def check_alike(name: str, array: Array, first: Array, model: str = "the input") -> None:
@@ -70,7 +67,7 @@ def operands(
     """Check a call's arrays, make `out` if need be, and return the inputs and `out` as NCHW."""
     inputs = list(map(view, INPUT_NAMES, given))
     first = inputs[0]
-    check_tensor("input", first.dtype, first.shape)
+    check_tensor("input", first.dtype, first.shape, layout)
     for gradient in inputs[1:]:
         check_alike("input_gradient", gradient, first)
     if out is None:
@@ -88,10 +85,6 @@ def operands(
     return [as_nchw(each, layout) for each in (*inputs, out)]
 
 
-def as_nchw(array: Array, layout: Layout) -> Array:
-    return array.transpose(0, 3, 1, 2) if layout == "NHWC" else array
-
-
 def _empty_like(array: Array) -> Array:
     order: Any = "C" if 0 in array.strides else "K"
     return np.empty_like(array, dtype=array.dtype.newbyteorder("="), order=order)
@@ -99,8 +92,7 @@ def _empty_like(array: Array) -> Array:
 
 def returned_like(original: Array, result: Array, layout: Layout) -> Array:
     """An NCHW result in the caller's axis order, and as a tensor if they gave one."""
-    if layout == "NHWC":
-        result = result.transpose(0, 2, 3, 1)
+    result = from_nchw(result, layout)
     return sys.modules["torch"].from_dlpack(result) if is_torch(original) else result
 
 

@@ -3,7 +3,7 @@
 // it is a suffix of one chunk, a core of whole chunks that they share, and a prefix of what follows.
 // The cores are window sums of the chunks' totals: the same problem, ROWS times smaller.
 
-#if WIDE || GRADIENT  // the gradient's terms can leave float32's range when the result does not
+#if NEEDS_FLOAT64 || GRADIENT  // the gradient's terms can leave float32's range when the result does not
 typedef double Real;
 #else
 typedef float Real;
@@ -21,7 +21,7 @@ DEVICE Real term(Source source) { return source; }
 enum Stage { KEEP, OUTPUT, TERMS, OUTPUT_GRADIENT };
 
 DEVICE Real scaled(float value, Real sum, const Coefficients& c) {
-    if (WIDE && GRADIENT) return divide_by_wide_power(value, c.wide_bias + c.wide_scale * sum, c.beta);
+    if (NEEDS_FLOAT64 && GRADIENT) return divide_by_wide_power(value, c.wide_bias + c.wide_scale * sum, c.beta);
     const Sum rounded = sum;
     float result;
     normalise<1>(&value, &rounded, &result, c);

@@ -1,0 +1,1 @@
+"""What a request means: descriptors, parameters, layouts and data types."""

@@ -1,0 +1,30 @@
+"""What to suggest when a caller uses a name that does not exist."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+# Other frameworks' names. Their meanings differ too, so renaming one would give a wrong result.
+_PRESETS_WITH = {
+    "k": "pytorch, caffe, cudnn or onednn",
+    "size": "onnx, pytorch or openvino",
+    "n": "cudnn",
+    "depthradius": "tensorflow",
+    "normregion": "caffe",
+    "algorithm": "onednn",
+    "axes": "openvino",
+}
+
+
+def folded(name: str) -> str:
+    """A name without its letter case and underscores."""
+    return name.replace("_", "").lower()
+
+
+def hint(name: str, known: Collection[str]) -> str:
+    """A clause that follows the complaint about `name`."""
+    by_folded, wanted = {folded(each): each for each in known}, folded(name)[:64]
+    if wanted in _PRESETS_WITH and "localsize" in by_folded:
+        return f"it is another framework's, so use the preset {_PRESETS_WITH[wanted]}"
+    if near := get_close_matches(wanted, by_folded, 1, 0.6):
+        return f"the nearest known one is {by_folded[near[0]]}"
+    return f"the known ones are {', '.join(known)}"
