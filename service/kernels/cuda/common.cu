@@ -22,6 +22,21 @@ DEVICE Element narrow(float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
+#elif BFLOAT16
+typedef unsigned short Element;
+
+DEVICE float widen(Element bits) { return __uint_as_float((unsigned)bits << 16); }
+
+DEVICE Element narrow(float value) {
+#if __CUDA_ARCH__ >= 800
+    Element bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+#else
+    const unsigned bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties to even
+#endif
+}
 #else
 typedef float Element;
 

@@ -29,8 +29,9 @@ DEVICE float divide_by_powers(const float* values, const float* d, float* result
         largest_log = fmaxf(largest_log, fabsf(log2_d));
         results[i] = values[i] * fast_exp2(-beta * log2_d);
     }
-    // A large exponent has too few fraction bits left for FLOAT32's bound.
-    if (!FLOAT16 && largest_log * fabsf(beta) > 16.0f) {
+    // A large exponent has too few fraction bits left for FLOAT32's bound. For BFLOAT16 only the
+    // power's range matters.
+    if (!FLOAT16 && largest_log * fabsf(beta) > (FLOAT32 ? 16.0f : 125.0f)) {
         UNROLL for (int i = 0; i < COUNT; ++i) results[i] = divide_by_power(values[i], d[i], beta);
     }
     return largest_log;

@@ -8,9 +8,9 @@ constexpr int SPAN = THREADS * WIDTH;  // the most pixels that a block computes
 constexpr int SECTOR = 2 * VECTOR;
 constexpr int LANES = THREADS / ROWS / 2 * 2;  // threads that write one row
 
-// A warp's FLOAT16 loads are only 64 bytes, so L2 is asked to fetch ahead for its neighbours.
+// A warp's 16-bit loads are only 64 bytes, so L2 is asked to fetch ahead for its neighbours.
 DEVICE Element fetch(const Element* from) {
-#if FLOAT16 && __CUDA_ARCH__ >= 800
+#if !FLOAT32 && __CUDA_ARCH__ >= 800
     Element bits;
     asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=h"(bits) : "l"(from));
     return bits;

@@ -6,7 +6,7 @@ from importlib.resources import files
 from itertools import product
 from typing import NamedTuple
 
-from service.spec.data_types import DIRECTML_TYPES, DataType
+from service.spec.data_types import DataType
 
 MAX_FUSED_WINDOW = 11
 COMPILE_OPTIONS = ("--std=c++17",)
@@ -75,9 +75,9 @@ def strided_axis(
 
 
 def staged(data_type: DataType, behind: int, ahead: int) -> list[Variant]:
-    """FLOAT16 has no instructions to spare for idle lanes, so it has two widths to choose from."""
-    rows = 16 if data_type is DataType.FLOAT16 and behind + ahead > 4 else 12
-    widths = (2, 3) if data_type is DataType.FLOAT16 else (2,)
+    """16-bit types have no instructions to spare for idle lanes, so they have two widths."""
+    rows = 16 if data_type.itemsize == 2 and behind + ahead > 4 else 12
+    widths = (2, 3) if data_type.itemsize == 2 else (2,)
     return [
         Variant("staged", data_type, False, behind, ahead, rows=rows, width=each) for each in widths
     ]
@@ -106,7 +106,7 @@ def contiguous_axis(
 
 def planes(data_type: DataType, behind: int, ahead: int, ragged: bool, narrow: bool) -> Variant:
     variant = Variant("planes", data_type, False, behind, ahead, width=2, ragged=ragged)
-    if data_type is DataType.FLOAT16:
+    if data_type.itemsize == 2:
         return variant._replace(rows=8, gathered=narrow)
     return variant._replace(threads=64, rows=16)
 
@@ -124,7 +124,7 @@ def all_variants() -> Iterator[Variant]:
         for behind, ahead in product(range(MAX_FUSED_WINDOW), repeat=2)
         if abs(behind - ahead) <= 1 and 0 < behind + ahead < MAX_FUSED_WINDOW
     ]
-    for data_type, (behind, ahead) in product(DIRECTML_TYPES, windows):
+    for data_type, (behind, ahead) in product(DataType, windows):
         yield from staged(data_type, behind, ahead)
         yield from (
             contiguous_axis(data_type, False, behind, ahead, *flags)
@@ -136,4 +136,4 @@ def all_variants() -> Iterator[Variant]:
         yield from (planes(data_type, behind, ahead, *flags) for flags in product(both, both))
         yield contiguous_axis(data_type, True, behind, ahead, ragged=False)
         yield strided_axis(data_type, True, behind, ahead, packed=False)
-    yield from (general(*flags) for flags in product(DIRECTML_TYPES, both, both, both))
+    yield from (general(*flags) for flags in product(DataType, both, both, both))
