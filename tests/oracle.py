@@ -1,5 +1,6 @@
 """The operator in float64, written from its definition. It shares no code with the product."""
 
+import ml_dtypes
 import numpy as np
 
 
@@ -32,8 +33,8 @@ def _evaluate(
     axes = {"CHANNELS": [1], "VOLUME": [1, 2, 3]}[cross_channel_region] if cross_channel else [2, 3]
     low = -((local_size - 1) // 2) if even_window == "AHEAD" else -(local_size // 2)
     high = low + local_size - 1
-    x = np.asarray(x, np.float64)
     with np.errstate(all="ignore"):
+        x = np.asarray(x, np.float64)
         d = bias + alpha / local_size * _region_sum(x * x, axes, low, high)
         if g is None:
             return x / d**beta, np.abs(x / d**beta)
@@ -53,13 +54,14 @@ def lrn_grad(x, g, local_size, **options):
 
 
 def assert_close(actual, expected, magnitude=None):
-    """The promised accuracy: 1e-5 for float32, 1 ulp for float16. NaN only matches NaN."""
+    """The promised accuracy: 1e-5 for float32, 1 ulp in 16 bits. NaN only matches NaN."""
     assert actual.shape == expected.shape
     magnitude = np.abs(expected) if magnitude is None else magnitude
     with np.errstate(all="ignore"):
         rounded = expected.astype(actual.dtype)
-        if actual.dtype == np.float16:
-            allowed = 2.0 ** (np.maximum(np.floor(np.log2(magnitude)), -14) - 10)
+        if actual.itemsize == 2:
+            info = ml_dtypes.finfo(actual.dtype)
+            allowed = 2.0 ** (np.maximum(np.floor(np.log2(magnitude)), info.minexp) - info.nmant)
         else:
             allowed = 1e-5 * magnitude
         good = np.where(

@@ -1,5 +1,7 @@
 import numpy as np
+from ml_dtypes import bfloat16
 
+DTYPES = [np.float32, np.float16, bfloat16]
 # The default Alpha is so small that a wrong window would pass.
 STRONG = {"alpha": 2.5, "beta": 0.75, "bias": 1.5}
 REGIONS = {

@@ -3,7 +3,7 @@
 import math
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -20,8 +20,12 @@ from service.machine import usable_cores
 from service.spec.arrays import Array
 from service.spec.data_types import DataType
 
-# Numba has no float16, so the loops read its bits.
-_STORED_AS = {DataType.FLOAT32: np.float32(0), DataType.FLOAT16: np.uint16(0)}
+# Numba has no 16-bit floats, so the loops read their bits.
+_STORED_AS = {
+    DataType.FLOAT32: np.float32(0),
+    DataType.FLOAT16: np.uint16(0),
+    DataType.BFLOAT16: np.int16(0),
+}
 _TILE_ELEMENTS = 1 << 13
 _MIN_STREAMED_PLANE = 128
 _STREAM_ROWS, _STREAM_PIXELS = 32, 1 << 13  # a window of such rows stays in the L2 cache
@@ -49,7 +53,7 @@ class NumbaBackend(Backend):
         if platform.machine() in ("x86_64", "AMD64") and not get_host_cpu_features().get("f16c"):
             raise BackendUnavailableError("this processor lacks the F16C instructions")
         self.threads = usable_cores()
-        self._compiled: set[tuple[Any, ...]] = set()
+        self._compiled: set[Hashable] = set()
         self._start_pool()
         if hasattr(os, "register_at_fork"):  # a forked child has the pool, but not its threads
             os.register_at_fork(after_in_child=self._start_pool)
@@ -58,8 +62,12 @@ class NumbaBackend(Backend):
         # Numba's own parallel mode aborts the process when two threads enter it at once.
         self._pool = ThreadPoolExecutor(usable_cores(), "lrn-numba")
 
+    def kernel_key(self, plan: Plan) -> Hashable:
+        """Equal for two plans exactly when they run the same compiled code."""
+        return _work(plan).specialisation
+
     def is_warm(self, plan: Plan) -> bool:
-        return _work(plan).specialisation in self._compiled
+        return self.kernel_key(plan) in self._compiled
 
     def scratch_bytes(self, plan: Plan) -> int:
         work = _work(plan)

@@ -1,7 +1,8 @@
 """Scalar building blocks for the Numba kernels, written so that LLVM can vectorise their loops.
 
 The kernels work on raw pointers: indexing has no wrap-around test, a read-only array needs no
-second compile, and FLOAT16, for which Numba has no arrays, travels as uint16.
+second compile, and the types that Numba lacks travel as their bits: FLOAT16 as uint16, and
+BFLOAT16 as int16.
 """
 
 from collections.abc import Callable
@@ -68,30 +69,43 @@ def single(_context: Any) -> Any:
     return types.CPointer(types.float64)(), generate
 
 
+_FLOAT16, _BFLOAT16 = types.uint16, types.int16
+_BITS = ir.IntType(32)
+
+
 @intrinsic
 def load(_context: Any, start: Any, _index: Any) -> Any:
-    half = start.dtype == types.uint16
-
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         value = builder.load(builder.gep(arguments[0], [arguments[1]]))
-        return (
-            builder.fpext(builder.bitcast(value, ir.HalfType()), ir.FloatType()) if half else value
-        )
+        if start.dtype == _FLOAT16:
+            return builder.fpext(builder.bitcast(value, ir.HalfType()), ir.FloatType())
+        if start.dtype == _BFLOAT16:
+            bits = builder.shl(builder.zext(value, _BITS), _BITS(16))
+            return builder.bitcast(bits, ir.FloatType())
+        return value
 
-    return (types.float32 if half else start.dtype)(start, types.int64), generate
+    return _loaded_type(start)(start, types.int64), generate
 
 
 @intrinsic
 def store(_context: Any, start: Any, _index: Any, _value: Any) -> Any:
-    half = start.dtype == types.uint16
-
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         value = arguments[2]
-        if half:
+        if start.dtype == _FLOAT16:
             value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
+        elif start.dtype == _BFLOAT16:
+            # Round to even. Arithmetic leaves a NaN's low half zero, so no carry can spoil it.
+            bits = builder.bitcast(value, _BITS)
+            odd = builder.and_(builder.lshr(bits, _BITS(16)), _BITS(1))
+            bits = builder.add(bits, builder.add(odd, _BITS(0x7FFF)))
+            value = builder.trunc(builder.lshr(bits, _BITS(16)), ir.IntType(16))
         builder.store(value, builder.gep(arguments[0], [arguments[1]]))
 
-    return types.void(start, types.int64, types.float32 if half else start.dtype), generate
+    return types.void(start, types.int64, _loaded_type(start)), generate
+
+
+def _loaded_type(start: Any) -> Any:
+    return types.float32 if start.dtype in (_FLOAT16, _BFLOAT16) else start.dtype
 
 
 @intrinsic
