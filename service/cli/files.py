@@ -3,7 +3,6 @@
 import errno
 import mmap
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -20,9 +19,6 @@ from service.wire import npy
 
 # DxDispatch model files may hold their tensors' values.
 _MAX_JSON_FILE_BYTES = 256 << 20
-_STRING = r'("(?:[^"\\]|\\.)*+")'
-_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/", re.DOTALL)
-_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])")
 
 
 class MappedFile:
@@ -92,8 +88,4 @@ def read_json(path: Path) -> Any:
         data = file.read(_MAX_JSON_FILE_BYTES + 1)
     if len(data) > _MAX_JSON_FILE_BYTES:
         raise LimitExceededError(f"{path}: expected at most {_MAX_JSON_FILE_BYTES} bytes of JSON")
-    text = jsontext.decode_text(data, str(path))
-    for pattern in (_COMMENT, _TRAILING_COMMA):
-        # Blanks keep the line and column of any error true.
-        text = pattern.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
-    return jsontext.parse_text(text, str(path))
+    return jsontext.parse_text(jsontext.decode_text(data, str(path)), str(path), comments=True)

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+import rapidjson
+
 from service.errors import (
     InvalidDescriptorError,
     LimitExceededError,
@@ -42,9 +44,13 @@ def parse_bytes(data: bytes, what: str) -> Any:
     return parse_text(decode_text(data, what), what)
 
 
-def parse_text(text: str, what: str) -> Any:
+def parse_text(text: str, what: str, comments: bool = False) -> Any:
+    """With `comments`, also take the comments and trailing commas that DxDispatch allows."""
     try:
-        document = json.loads(text, object_pairs_hook=unique_keys, parse_int=_integer)
+        if comments:
+            document = _loads_with_comments(text)
+        else:
+            document = json.loads(text, object_pairs_hook=unique_keys, parse_int=_integer)
     except json.JSONDecodeError as error:
         raise MalformedRequestError(f"{what}: not valid JSON: {_cause(error)}") from None
     except RecursionError:
@@ -54,8 +60,30 @@ def parse_text(text: str, what: str) -> Any:
     return document
 
 
+class _PairsDecoder(rapidjson.Decoder):
+    """Collects each object as a list of pairs, so that a repeated key shows."""
+
+    def start_object(self) -> Any:
+        return []
+
+    def end_object(self, pairs: Any) -> Any:
+        return unique_keys(pairs)
+
+
+def _loads_with_comments(text: str) -> Any:
+    data = text.encode()
+    try:
+        return _PairsDecoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)(data)
+    except ValueError as error:
+        # RapidJSON gives a byte offset, and only in its message. People need a line.
+        if found := re.fullmatch(r"Parse error at offset (\d+): (.*?)\.?", str(error)):
+            position = len(data[: int(found[1])].decode(errors="ignore"))
+            raise json.JSONDecodeError(found[2], text, position) from None
+        raise
+
+
 def _cause(error: json.JSONDecodeError) -> str:
-    """Python says what it expected. For the usual slips, say what was found."""
+    """The parser says what it expected. For the usual slips, say what was found."""
     before, after = error.doc[: error.pos].strip(), error.doc[error.pos :].lstrip()
     if not before and not after:
         return "it is empty"
