@@ -11,12 +11,14 @@ from cupy.cuda import runtime
 
 from service.errors import BackendUnavailableError, GpuOutOfMemoryError
 from service.kernels.backend import Backend
+from service.kernels.cuda import driver
 from service.kernels.cuda.dispatch import run_on_device
 from service.kernels.plan import Plan
 from service.spec.arrays import Array
 
 _OUT_OF_MEMORY = 2  # the same status in the runtime and the driver
 _CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+_thread = threading.local()
 
 
 class CudaBackend(Backend):
@@ -27,7 +29,6 @@ class CudaBackend(Backend):
         self.device = runtime.getDeviceProperties(runtime.getDevice())["name"].decode()
         # Host arrays use a pool of their own, so its limit does not bind the caller's CuPy code.
         self.pool = cupy.cuda.MemoryPool()
-        self._thread = threading.local()
 
     def limit_memory(self, limit: int | None) -> int:
         """Bound the device memory used for host arrays; by default to 80% of what is free."""
@@ -59,7 +60,7 @@ class CudaBackend(Backend):
             self._run_from_host(plan, inputs, out)
 
     def _run_from_host(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
-        stream = self._stream()
+        stream = _own_stream()
         with stream, cupy.cuda.using_allocator(self.pool.malloc):
             *sources, result = (cupy.empty(out.shape, out.dtype) for _ in range(len(inputs) + 1))
             try:
@@ -71,13 +72,13 @@ class CudaBackend(Backend):
                 # Even after a failure no copy may outlive the call: its host memory is reused.
                 stream.synchronize()
 
-    def _stream(self) -> Any:
-        """One stream for each thread, so that one request's transfer overlaps another's work."""
-        streams = self._thread.__dict__
-        key = f"device{runtime.getDevice()}"
-        if key not in streams:
-            streams[key] = cupy.cuda.Stream(non_blocking=True)
-        return streams[key]
+
+def _own_stream() -> Any:
+    """One stream for each thread, so that one request's transfer overlaps another's work."""
+    streams, key = vars(_thread), f"device{runtime.getDevice()}"
+    if key not in streams:
+        streams[key] = cupy.cuda.Stream(non_blocking=True)
+    return streams[key]
 
 
 @contextmanager
@@ -96,6 +97,8 @@ def translated_errors() -> Iterator[None]:
 def check_context() -> None:
     """Raise if an earlier fault has spoiled the context, which only a restart mends."""
     try:
-        runtime.deviceSynchronize()
+        # Waiting for the whole device would spoil a graph that the host program is capturing.
+        with driver.outside_capture():
+            _own_stream().record().synchronize()
     except _CUDA_ERRORS as error:
         raise BackendUnavailableError(f"fatal CUDA error: {error}") from None
