@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+_SMALLEST_NORMAL = 2.0**-126
+
 
 def _region_sum(values, axes, low, high):
     """At i, the sum of values[i + low] to values[i + high] along each of the axes."""
@@ -36,10 +38,15 @@ def _evaluate(
     with np.errstate(all="ignore"):
         x = np.asarray(x, np.float64)
         d = bias + alpha / local_size * _region_sum(x * x, axes, low, high)
+        # Float64 holds every D, but not every power of it. A stand-in for a finite value that is
+        # too large still overflows float32, and still gives 0 when multiplied by 0.
+        finite = (d > 0) & (d < np.inf)
+        power = np.where(finite, np.minimum(d**-beta, 2.0**1000), d**-beta)
         if g is None:
-            return x / d**beta, np.abs(x / d**beta)
-        lead = np.asarray(g, np.float64) * d**-beta
-        terms = lead * x / d
+            return x * power, np.abs(x * power)
+        g = np.asarray(g, np.float64)
+        lead, terms = g * power, g * x / d * power
+        terms = np.where(finite & np.isfinite(g), np.clip(terms, -(2.0**900), 2.0**900), terms)
         factor = 2 * alpha * beta / local_size * x
         result = lead - factor * _region_sum(terms, axes, -high, -low)
         return result, np.abs(lead) + np.abs(factor) * _region_sum(np.abs(terms), axes, -high, -low)
@@ -64,6 +71,9 @@ def assert_close(actual, expected, magnitude=None):
             allowed = 2.0 ** (np.maximum(np.floor(np.log2(magnitude)), info.minexp) - info.nmant)
         else:
             allowed = 1e-5 * magnitude
+        # Nothing is promised of a result below float32's normal numbers, but that it is as small.
+        subnormal = (magnitude > 0) & (np.abs(expected) < _SMALLEST_NORMAL)
+        allowed = np.where(subnormal, np.maximum(allowed, _SMALLEST_NORMAL), allowed)
         good = np.where(
             np.isfinite(rounded),
             np.abs(actual.astype(np.float64) - expected) <= allowed,
@@ -79,3 +89,14 @@ def assert_close(actual, expected, magnitude=None):
 def check(actual, x, local_size, g=None, **options):
     assert actual.dtype == x.dtype.newbyteorder("=")
     assert_close(actual, *_evaluate(x, g, local_size, **options))
+
+
+def check_in_range(actual, x, local_size, g=None, **options):
+    """Check the elements whose true result fits its type. Returns how many are normal numbers."""
+    expected, magnitude = _evaluate(x, g, local_size, **options)
+    info = ml_dtypes.finfo(actual.dtype)
+    fits = np.abs(expected) + 1e-5 * magnitude < float(info.max)
+    assert_close(
+        *(np.where(fits, each, each.dtype.type(0)) for each in (actual, expected, magnitude))
+    )
+    return int((fits & (np.abs(expected) >= float(info.smallest_normal))).sum())

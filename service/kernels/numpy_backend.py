@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from service.kernels.backend import Backend
-from service.kernels.plan import Plan
+from service.kernels.plan import LARGEST_POWER, LARGEST_TERM, Plan
 from service.kernels.tiles import Cut, cut_into_tiles, largest_tile
 from service.spec.arrays import Array
 
@@ -25,7 +25,7 @@ class NumpyBackend(Backend):
 
     def scratch_bytes(self, plan: Plan) -> int:
         tile = largest_tile(cut_into_tiles(plan, _TILE_ELEMENTS))
-        return _Workspace.elements(plan, tile) * _real(plan).itemsize
+        return 8 * _Workspace.elements(plan, tile) + 4 * tile  # and a few masks
 
     def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
         cuts = cut_into_tiles(plan, _TILE_ELEMENTS)
@@ -36,7 +36,7 @@ class NumpyBackend(Backend):
         with np.errstate(all="ignore"):
             for spans in product(*map(_spans, cuts)):
                 box, core, core_in_box = zip(*spans, strict=True)
-                result[core] = compute(*(source[box] for source in sources))[core_in_box]
+                compute(*(source[box] for source in sources), result[core], core_in_box)
 
 
 def _spans(cut: Cut) -> Iterator[tuple[slice, slice, slice]]:
@@ -46,20 +46,16 @@ def _spans(cut: Cut) -> Iterator[tuple[slice, slice, slice]]:
         yield slice(low, stop + cut.after), slice(start, stop), slice(start - low, stop - low)
 
 
-def _real(plan: Plan) -> np.dtype[np.floating]:
-    # The gradient's terms can leave float32's range when the result does not.
-    return np.dtype(np.float64 if plan.needs_float64 or plan.gradient else np.float32)
-
-
 class _Workspace:
     """The operator on one tile, in memory that every tile reuses."""
 
     def __init__(self, plan: Plan, tile: int) -> None:
         self.plan = plan
-        memory = np.empty(self.elements(plan, tile), _real(plan))
-        split = (4 if plan.gradient else 3) * tile
-        self.tiles = memory[:split].reshape(-1, tile)
-        self.padded = memory[split:].reshape(3, -1)
+        self.tile = tile
+        self.memory = np.empty(self.elements(plan, tile), np.float64)
+        self.lowest, self.highest = plan.float32_range
+        # Otherwise D has a floor that keeps its powers within float64's range.
+        self.may_overflow = plan.beta < 0 or plan.bias < 2 ** (-600 / (plan.beta + 1))
 
     @staticmethod
     def elements(plan: Plan, tile: int) -> int:
@@ -71,46 +67,72 @@ class _Workspace:
         )
         return (4 if plan.gradient else 3) * tile + 3 * padded
 
-    def forward(self, x: Array) -> Array:
-        values, d, spare = self._views(x)
-        values[...] = x
-        self._denominators(values, d)
-        return np.divide(values, self._power(d, spare), out=values)
+    def forward(self, x: Array, out: Array, core: tuple[slice, ...]) -> None:
+        """Compute in float32 where that is accurate, and the other elements in float64."""
+        remaining: Array = True
+        if not self.plan.needs_float64:
+            values, d, spare = self._start(x, np.float32)
+            # D is at least the bias, so the usual bias saves a search for the minimum.
+            lowest = self.plan.bias if self.plan.bias >= 1 else float(d.min())
+            highest = float(d.max())
+            in_range = lowest >= self.lowest and highest <= self.highest
+            remaining = in_range or ~((d >= self.lowest) & (d <= self.highest))[core]
+            power = self._float32_power(d, spare, (lowest, highest))
+            np.divide(values[core], power[core], out=out, casting="unsafe")
+            if in_range:
+                return
+        values, d, power = self._start(x, np.float64)
+        np.multiply(values, self._inverse_power(d, power), out=power)
+        np.copyto(out, power[core], casting="unsafe", where=remaining)
 
-    def gradient(self, x: Array, g: Array) -> Array:
-        values, d, leads, terms = self._views(x)
-        values[...] = x
-        self._denominators(values, d)
-        np.divide(g, np.power(d, self.plan.beta, out=leads), out=leads)
+    def gradient(self, x: Array, g: Array, out: Array, core: tuple[slice, ...]) -> None:
+        """Always in float64: the terms can leave float32's range when the result does not."""
+        values, d, leads, terms = self._start(x, np.float64)
+        power = self._inverse_power(d, leads)
         np.divide(values, d, out=terms)
-        terms *= leads
+        terms *= g
+        finite = self.may_overflow and np.isfinite(terms)
+        terms *= power
+        if self.may_overflow:
+            np.clip(terms, -LARGEST_TERM, LARGEST_TERM, out=terms, where=finite)
+        leads *= g
         self._sum_region(terms, mirrored=True)
         terms *= values
-        terms *= 2 * self.plan.scale * self.plan.beta
-        return np.subtract(leads, terms, out=leads)
+        terms *= self.plan.slope
+        out[...] = np.subtract(leads, terms, out=leads)[core]
 
-    def _views(self, x: Array) -> list[Array]:
-        return [tile[: x.size].reshape(x.shape) for tile in self.tiles]
-
-    def _denominators(self, values: Array, d: Array) -> None:
+    def _start(self, x: Array, real: type[np.floating]) -> list[Array]:
+        """Lay the memory out for `real`. Returns x in that type, D, and the spare tiles."""
+        memory = self.memory.view(real)[: self.memory.size]
+        split = (4 if self.plan.gradient else 3) * self.tile
+        self.padded = memory[split:].reshape(3, -1)
+        tiles = memory[:split].reshape(-1, self.tile)
+        values, d, *spare = (tile[: x.size].reshape(x.shape) for tile in tiles)
+        values[...] = x
         np.square(values, out=d)
         self._sum_region(d, mirrored=False)
         d *= self.plan.scale
         d += self.plan.bias
+        return [values, d, *spare]
 
-    def _power(self, d: Array, spare: Array) -> Array:
+    def _float32_power(self, d: Array, spare: Array, bounds: tuple[float, float]) -> Array:
         beta = self.plan.beta
         if beta == 0.75:
             np.sqrt(d, out=d)
             return np.multiply(d, np.sqrt(d, out=spare), out=d)
-        if not self.plan.needs_float64 and beta not in (0.5, 1):
+        if beta not in (0.5, 1) and np.abs(beta * np.log(bounds)).max() < _LARGEST_FAST_EXPONENT:
             # exp and log are vectorised on processors where power is not.
-            np.log(d, out=spare)
-            spare *= beta
-            if spare.min() > -_LARGEST_FAST_EXPONENT and spare.max() < _LARGEST_FAST_EXPONENT:
-                return np.exp(spare, out=spare)
+            np.log(d, out=d)
+            d *= beta
+            return np.exp(d, out=d)
         d **= beta
         return d
+
+    def _inverse_power(self, d: Array, out: Array) -> Array:
+        np.power(d, -self.plan.beta, out=out)
+        if self.may_overflow:
+            np.minimum(out, LARGEST_POWER, out=out, where=(d > 0) & (d < np.inf))
+        return out
 
     def _sum_region(self, values: Array, mirrored: bool) -> None:
         for at, (_, behind, ahead) in enumerate(self.plan.axes):

@@ -7,6 +7,10 @@ from typing import NamedTuple
 from service.spec.data_types import DataType
 from service.spec.parameters import Parameters, to_float32
 
+# Float64 holds every D, but not every D^-Beta or term of the gradient's sum. These stand in for
+# larger finite values: they still overflow float32, but times 0 they give 0 and not NaN.
+LARGEST_POWER, LARGEST_TERM = 2.0**1000, 2.0**900
+
 _SMALLEST_NORMAL = 2.0**-126
 # Roundings of 2^-24 each that fit in the promised accuracy, with room left for the power itself.
 _ALLOWED_ROUNDINGS = {DataType.FLOAT32: 120, DataType.FLOAT16: 2400, DataType.BFLOAT16: 19200}
@@ -68,6 +72,25 @@ class Plan(NamedTuple):
             for at, (length, behind, ahead) in enumerate(self.axes)
             if behind or ahead
         ] or [Sweep(1, 1, self.size, 0, 0)]
+
+    @property
+    def slope(self) -> float:
+        """The factor of the gradient's sum."""
+        return 2 * self.scale * self.beta
+
+    @property
+    def float32_range(self) -> tuple[float, float]:
+        """The lowest and highest D for which float32 arithmetic keeps the accuracy bound.
+
+        Between them, squares that underflowed are too small to matter, and D^-Beta is a normal
+        number. For the gradient so is D^-(Beta + 1), with and without the slope.
+        """
+        room, exponent = 125.0, max(abs(self.beta), 1)
+        if self.gradient:
+            room -= abs(math.log2(abs(self.slope) or 1))
+            exponent = max(exponent, self.beta + 1)
+        lost = max(self.scale * math.prod(axis.window for axis in self.axes), 1) * _SMALLEST_NORMAL
+        return max(2 ** (-room / exponent), lost * 2**24), 2 ** (room / exponent)
 
 
 @lru_cache(maxsize=512)
