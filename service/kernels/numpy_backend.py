@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class NumpyBackend(Backend):
         sources = [array.reshape(plan.shape) for array in inputs]
         result = out.reshape(plan.shape)
         workspace = _Workspace(plan, largest_tile(cuts))
-        compute = workspace.gradient if plan.gradient else workspace.forward
+        compute: Any = workspace.gradient if plan.gradient else workspace.forward
         with np.errstate(all="ignore"):
             for spans in product(*map(_spans, cuts)):
                 box, core, core_in_box = zip(*spans, strict=True)

@@ -5,15 +5,17 @@ import os
 import platform
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 from llvmlite.binding import get_host_cpu_features
 
 from service.errors import BackendUnavailableError
 from service.kernels.backend import Backend
 from service.kernels.numba import loops
+from service.kernels.numba.cache import Kernel
 from service.kernels.plan import Plan
 from service.kernels.tiles import Cut, cut_into_tiles, largest_tile
 from service.machine import usable_cores
@@ -34,7 +36,7 @@ _MAX_SHARED_SCRATCH = 16 << 20  # many threads may not multiply a large tile pas
 
 
 class _Work(NamedTuple):
-    kernel: Any
+    kernel: Kernel
     types: tuple[Any, Any]  # samples of the tensors' type and of the sums'
     geometry: Array
     constants: tuple[float, float, float, bool]
@@ -53,7 +55,6 @@ class NumbaBackend(Backend):
         if platform.machine() in ("x86_64", "AMD64") and not get_host_cpu_features().get("f16c"):
             raise BackendUnavailableError("this processor lacks the F16C instructions")
         self.threads = usable_cores()
-        self._compiled: set[Hashable] = set()
         self._start_pool()
         if hasattr(os, "register_at_fork"):  # a forked child has the pool, but not its threads
             os.register_at_fork(after_in_child=self._start_pool)
@@ -67,13 +68,23 @@ class NumbaBackend(Backend):
         return _work(plan).specialisation
 
     def is_warm(self, plan: Plan) -> bool:
-        return self.kernel_key(plan) in self._compiled
+        return _work(plan).kernel.is_ready
+
+    def load(self, plan: Plan) -> bool:
+        """Warm the plan from the disk cache, and never compile. Returns whether it is warm."""
+        return _work(plan).kernel.load()
+
+    def compile(self, plan: Plan) -> None:
+        """Warm the plan. What the disk cache lacks is compiled, and saved there."""
+        if not self.is_warm(plan):
+            _work(plan).kernel.compile()
 
     def scratch_bytes(self, plan: Plan) -> int:
         work = _work(plan)
         return work.scratch_bytes * min(self.threads, work.useful_threads)
 
     def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
+        self.compile(plan)
         work = _work(plan)
         threads = min(self.threads, work.useful_threads)
         share = partial(_run_share, work, (*inputs, out), threads)
@@ -83,7 +94,6 @@ class NumbaBackend(Backend):
         finally:
             for other in others:
                 other.result()
-        self._compiled.add(work.specialisation)
 
 
 def _run_share(work: _Work, operands: Sequence[Array], threads: int, thread: int) -> None:
@@ -105,6 +115,14 @@ def _streams(plan: Plan) -> bool:
     )
 
 
+@cache
+def _kernel(function: Any, data_type: DataType, real: np.dtype[Any]) -> Kernel:
+    types = _STORED_AS[data_type], real.type(0)
+    geometry, scratch = np.empty((4, 6), np.int64), np.empty(0, np.uint8)
+    samples = (0, 0, 0), *types, geometry, (0.0, 0.0, 0.0, False), scratch, (0, 0, 0)
+    return Kernel(function, tuple(map(numba.typeof, samples)))
+
+
 @lru_cache(maxsize=512)
 def _work(plan: Plan) -> _Work:
     if _streams(plan):
@@ -123,7 +141,7 @@ def _work(plan: Plan) -> _Work:
     tiles = math.prod(cut.parts for cut in cuts)
     useful = min(tiles, plan.size // _MIN_ELEMENTS_PER_THREAD, _MAX_SHARED_SCRATCH // scratch)
     return _Work(
-        kernel,
+        _kernel(kernel, plan.data_type, real.dtype),
         (_STORED_AS[plan.data_type], real),
         np.array([(*cut, *axis[1:]) for cut, axis in zip(cuts, plan.axes, strict=True)], np.int64),
         (plan.scale, plan.beta, plan.bias, plan.needs_float64),
@@ -131,5 +149,5 @@ def _work(plan: Plan) -> _Work:
         capacity,
         scratch,
         max(1, useful),
-        (kernel.__name__, plan.data_type, real.itemsize),
+        (kernel.__name__, plan.data_type.name, real.itemsize),
     )

@@ -34,10 +34,7 @@ def compiled(function: Function) -> Function:
 
 
 def entry_point(function: Callable[..., None]) -> Any:
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # no folder is writable, so each process compiles for itself
-        return compiled(function)
+    return compiled(function)
 
 
 @intrinsic
