@@ -63,6 +63,16 @@ def fused_launch(plan: Plan, aligned: bool) -> Launch | None:
     return None
 
 
+def variants_for(plan: Plan, aligned: bool) -> tuple[Variant, ...]:
+    """Every program that running the plan may launch."""
+    if launch := fused_launch(plan, aligned):
+        return (launch.variant,)
+    return tuple(
+        variants.general(plan.data_type, plan.gradient, plan.needs_float64, squares)
+        for squares in (True, False)
+    )
+
+
 def _one_axis(plan: Plan, sweep: Sweep, aligned: bool) -> Launch | None:
     if sweep.inner == 1:
         return _contiguous_axis(plan, sweep) if aligned else None
