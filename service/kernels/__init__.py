@@ -1,15 +1,13 @@
 """Local Response Normalization in process. The server runs the same kernels."""
 
-from collections.abc import Callable, Sequence
-from typing import Unpack
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
 
-from service.errors import InvalidTensorError
-from service.kernels.backend import Backend
-from service.kernels.registry import CPU_BACKENDS, BackendName, choose
-from service.spec import arrays
-from service.spec.arrays import Array
-from service.spec.layouts import Layout
-from service.spec.parameters import Options, Parameters, from_arguments
+from service.kernels import calls
+from service.kernels.registry import BackendName
+from service.spec.arrays import Array, is_torch
+from service.spec.parameters import Options, from_arguments_cached
 
 __all__ = ["lrn", "lrn_grad"]
 
@@ -24,14 +22,15 @@ def lrn(
 ) -> Array:
     """Return x / (bias + alpha / local_size * sum of x^2 over the local region) ** beta.
 
-    `x` is a 4-D float32 or float16 NumPy array, CuPy array or PyTorch tensor with any strides.
-    The result is of the same kind, on the same device, and outside autograd. `out` may be `x`.
+    `x` is a float32, float16 or bfloat16 NumPy array, CuPy array or PyTorch tensor with any
+    strides. The result is of the same kind and on the same device. `out` may be `x`.
+    The call is outside autograd; `service.torch` has the differentiable one.
 
     The options and their defaults are alpha=0.0001, beta=0.75, bias=1, cross_channel=True,
     even_window="AHEAD", cross_channel_region="CHANNELS" and layout="NCHW".
     With backend="auto", the work is done where the data already is.
     """
-    return _call([x], out, backend, *from_arguments(local_size, options))
+    return _call([x], out, backend, local_size, options)
 
 
 def lrn_grad(
@@ -44,26 +43,36 @@ def lrn_grad(
     **options: Unpack[Options],
 ) -> Array:
     """Return the gradient with respect to `x`, given the gradient `g` of `lrn`'s result."""
-    return _call([x, g], out, backend, *from_arguments(local_size, options))
+    return _call([x, g], out, backend, local_size, options)
 
 
 def _call(
-    inputs: Sequence[Array], out: Array | None, name: str, parameters: Parameters, layout: Layout
+    inputs: Sequence[Array],
+    out: Array | None,
+    backend: str,
+    local_size: int,
+    options: Mapping[str, Any],
 ) -> Array:
-    def compute(backend: Backend, view: Callable[[str, Array], Array]) -> Array:
-        *sources, result = arrays.operands(inputs, out, layout, view)
-        backend.compute(parameters, sources, result)
-        return arrays.returned_like(inputs[0], result, layout) if out is None else out
+    if _pytorch_intercepts(inputs[0]):
+        from service.kernels.pytorch import traced
 
-    if not arrays.is_on_gpu(inputs[0]):
-        return compute(choose(name, CPU_BACKENDS).backend, arrays.host_view)
-    if name in CPU_BACKENDS:
-        raise InvalidTensorError(f"input: the {name} back end needs host memory, found a GPU array")
-    backend = choose(name, ("cuda",)).backend
-    from service.kernels.cuda import interop
+        return traced.call(inputs, out, backend, local_size, options)
+    if calls.cuts_a_gradient(inputs, out):
+        calls.warn_of_cut_gradient()
+    return calls.compute(inputs, out, *from_arguments_cached(local_size, options), backend)
 
-    with interop.callers_stream(inputs[0]):
-        if out is None and arrays.is_torch(inputs[0]):
-            # PyTorch's allocator then knows the memory, and the streams that use it.
-            out = interop.empty_like_tensor(inputs[0])
-        return compute(backend, interop.device_view)
+
+def _pytorch_intercepts(x: Array) -> bool:
+    """Whether a tracer, a transform or a tensor subclass would miss a direct write to memory."""
+    if not is_torch(x):  # torch.compile follows NumPy code too
+        return (
+            "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+        )
+    torch = sys.modules["torch"]
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    )

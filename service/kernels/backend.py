@@ -8,8 +8,9 @@ from typing import ClassVar
 import numpy as np
 
 from service.kernels.plan import Plan, make_plan
-from service.spec.arrays import Array, is_dense, memory_order
-from service.spec.data_types import data_type_of
+from service.spec.arrays import Array, is_dense, memory_order, order_of_strides
+from service.spec.data_types import DataType, data_type_of
+from service.spec.layouts import Layout, in_nchw_order
 from service.spec.parameters import Parameters
 
 
@@ -76,3 +77,25 @@ class Backend(ABC):
 def _plan(parameters: Parameters, order: tuple[int, ...], operands: Sequence[Array]) -> Plan:
     out = operands[-1]
     return make_plan(parameters, out.shape, order, data_type_of(out.dtype), len(operands) == 3)
+
+
+def dense_plan(
+    parameters: Parameters,
+    layout: Layout,
+    data_type: DataType,
+    shape: Sequence[int],
+    byte_strides: Sequence[int],
+    gradient: bool,
+) -> Plan | None:
+    """The plan for operands that share this geometry, if `run` can take them as they lie."""
+    if len(shape) != len(layout) or 0 in shape:
+        return None
+    sizes, strides = in_nchw_order(shape, layout, 1), in_nchw_order(byte_strides, layout, 0)
+    order = order_of_strides(strides)
+    packed = data_type.itemsize
+    for axis in reversed(order):
+        if sizes[axis] > 1 and strides[axis] != packed:
+            return None
+        packed *= sizes[axis]
+    plan = make_plan(parameters, tuple(sizes[axis] for axis in order), order, data_type, gradient)
+    return plan if plan.beta else None  # `compute` copies the input when Beta is 0

@@ -15,17 +15,27 @@ Array: TypeAlias = Any
 
 INPUT_NAMES = ("input", "input_gradient")
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
+_OVERLAP_WORK = 10_000  # steps of NumPy's solver: about a millisecond
+_BFLOAT16 = DataType.BFLOAT16.dtype
 
 
 def is_torch(array: Array) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+    # The class is missing while another thread is still importing its library.
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_cupy(array: Array) -> bool:
+    return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def is_on_gpu(array: Array) -> bool:
-    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
+    if isinstance(array, np.ndarray):
         return False
-    return array.__dlpack_device__()[0] in _DLPACK_CUDA
+    if is_torch(array):
+        return bool(array.is_cuda)
+    if is_cupy(array):
+        return True
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_CUDA
 
 
 def host_view(name: str, array: Array) -> Array:
@@ -37,9 +47,16 @@ def host_view(name: str, array: Array) -> Array:
     if isinstance(array, np.ma.MaskedArray):
         raise InvalidTensorError(f"{name}: a mask would be ignored; pass .filled(0) instead")
     try:
-        return array.detach().resolve_neg().numpy() if is_torch(array) else np.asarray(array)
+        return _numpy_view(array.detach().resolve_neg()) if is_torch(array) else np.asarray(array)
     except (TypeError, ValueError) as error:
-        raise InvalidTensorError(f"{name}: expected a float32 or float16 array: {error}") from None
+        raise InvalidTensorError(f"{name}: expected a dense array of floats: {error}") from None
+
+
+def _numpy_view(tensor: Array) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:  # PyTorch does not know NumPy's bfloat16
+        return tensor.view(torch.int16).numpy().view(_BFLOAT16)
+    return tensor.numpy()
 
 
 def check_tensor(
@@ -54,7 +71,7 @@ def check_tensor(
 
 
 def check_alike(name: str, array: Array, first: Array, model: str = "the input") -> None:
-    if array.shape != first.shape or array.dtype.char != first.dtype.char:
+    if array.shape != first.shape or array.dtype.type is not first.dtype.type:
         raise InvalidTensorError(
             f"{name}: expected {first.dtype.name} {first.shape} like {model}, "
             f"found {array.dtype.name} {array.shape}"
@@ -62,45 +79,110 @@ def check_alike(name: str, array: Array, first: Array, model: str = "the input")
 
 
 def operands(
-    given: Sequence[Array], out: Array | None, layout: Layout, view: Callable[[str, Array], Array]
+    given: Sequence[Array],
+    out: Array | None,
+    layout: Layout,
+    view: Callable[[str, Array], Array],
+    types: Collection[DataType] = DIRECTML_TYPES,
 ) -> list[Array]:
     """Check a call's arrays, make `out` if need be, and return the inputs and `out` as NCHW."""
     inputs = list(map(view, INPUT_NAMES, given))
     first = inputs[0]
-    check_tensor("input", first.dtype, first.shape, layout)
+    check_tensor("input", first.dtype, first.shape, layout, types)
     for gradient in inputs[1:]:
         check_alike("input_gradient", gradient, first)
     if out is None:
-        out = _empty_like(first)
+        result = empty_like(first)
     else:
-        if not hasattr(out, "__dlpack__"):
-            raise InvalidTensorError(f"out: expected an array, found {type(out).__name__}")
-        out = view("out", out)
-        check_alike("out", out, first)
-        if not getattr(out.flags, "writeable", True):
-            raise InvalidTensorError("out: expected a writable array, found a read-only one")
-        if any(size > 1 and not step for size, step in zip(out.shape, out.strides, strict=True)):
-            raise InvalidTensorError("out: expected distinct elements, found a broadcast array")
-        inputs = [each.copy("K") if np.may_share_memory(each, out) else each for each in inputs]
-    return [as_nchw(each, layout) for each in (*inputs, out)]
+        result = _writable_view(out, first, view)
+        inputs = [each.copy("K") if _may_overlap(each, result) else each for each in inputs]
+        mark_changed(out)
+    return [as_nchw(each, layout) for each in (*inputs, result)]
 
 
-def _empty_like(array: Array) -> Array:
-    order: Any = "C" if 0 in array.strides else "K"
+def empty_like(array: Array) -> Array:
+    """A dense NumPy or CuPy array with its axes in the same order, unless `array` is broadcast."""
+    broadcast = any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
+    order: Any = "C" if broadcast else "K"
     return np.empty_like(array, dtype=array.dtype.newbyteorder("="), order=order)
 
 
+def _writable_view(out: Array, first: Array, view: Callable[[str, Array], Array]) -> Array:
+    # Another library's array may be immutable, as JAX's is, or may hand out a copy.
+    if not (isinstance(out, np.ndarray) or is_cupy(out) or is_torch(out)):
+        raise InvalidTensorError(
+            f"out: expected a NumPy, CuPy or PyTorch array, found {type(out).__name__}"
+        )
+    if is_torch(out) and out.is_neg():
+        raise InvalidTensorError("out: expected a writable array, found a lazily negated one")
+    result = view("out", out)
+    check_alike("out", result, first)
+    if not getattr(result.flags, "writeable", True):
+        raise InvalidTensorError("out: expected a writable array, found a read-only one")
+    try:
+        if result.flags.c_contiguous or not overlaps_itself(result):
+            return result
+    except np.exceptions.TooHardError:
+        pass
+    raise InvalidTensorError(
+        f"out: expected distinct elements, found strides {result.strides} that may overlap"
+    )
+
+
+def overlaps_itself(array: Array) -> bool:
+    """Whether two elements share memory. Only the array's geometry is read.
+
+    Raises numpy.exceptions.TooHardError if finding out would take too long.
+    """
+    anchor = np.empty(0, f"V{array.itemsize}")
+    rest = np.lib.stride_tricks.as_strided(anchor, array.shape, array.strides, writeable=False)
+    while True:
+        # Two elements that collide first differ on some axis; shift one of them to 0 there.
+        if np.shares_memory(rest[:1], rest[1:], max_work=_OVERLAP_WORK):  # type: ignore[arg-type]
+            return True
+        if rest.ndim == 1:
+            return False
+        rest = rest[0]
+
+
+def _may_overlap(one: Array, other: Array) -> bool:
+    if isinstance(one, np.ndarray):
+        return np.may_share_memory(one, other)
+    # CuPy's own test misses two views of memory that another library owns.
+    (start, stop), (other_start, other_stop) = map(_device_bounds, (one, other))
+    return start < other_stop and other_start < stop
+
+
+def _device_bounds(array: Array) -> tuple[int, int]:
+    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
+    start = array.data.ptr + sum(reach for reach in reaches if reach < 0)
+    return start, start + sum(map(abs, reaches)) + array.itemsize
+
+
+def mark_changed(array: Array) -> None:
+    """Tell autograd of a write, so that a backward pass that needs the old values fails."""
+    if is_torch(array):
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
+
 def returned_like(original: Array, result: Array, layout: Layout) -> Array:
-    """An NCHW result in the caller's axis order, and as a tensor if they gave one."""
+    """An NCHW host result in the caller's axis order, and as a tensor if they gave one."""
     result = from_nchw(result, layout)
-    return sys.modules["torch"].from_dlpack(result) if is_torch(original) else result
+    if not is_torch(original):
+        return result
+    torch = sys.modules["torch"]
+    if result.dtype == _BFLOAT16:
+        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(result)
 
 
 def memory_order(array: Array) -> tuple[int, ...]:
     """The axes from the slowest in memory to the fastest."""
-    if array.flags.c_contiguous:
-        return (0, 1, 2, 3)
-    return tuple(sorted(range(4), key=lambda axis: -abs(array.strides[axis])))
+    return (0, 1, 2, 3) if array.flags.c_contiguous else order_of_strides(array.strides)
+
+
+def order_of_strides(strides: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(4), key=lambda axis: -abs(strides[axis])))
 
 
 def is_dense(array: Array) -> bool:

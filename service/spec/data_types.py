@@ -23,6 +23,7 @@ class DataType(Enum):
         self.protocol_name = protocol_name  # in the Open Inference Protocol
 
 
+ALL_TYPES = tuple(DataType)
 # DirectML has no other types, so only these go in a descriptor or over HTTP.
 DIRECTML_TYPES = (DataType.FLOAT32, DataType.FLOAT16)
 

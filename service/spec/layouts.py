@@ -26,8 +26,8 @@ def parse_layout(value: Any) -> Layout:
     return layout
 
 
-def check_shape(name: str, shape: Sequence[int], layout: Layout) -> None:
-    if (rank := len(shape)) != len(layout):
+def check_rank(name: str, rank: int, layout: Layout) -> None:
+    if rank != len(layout):
         advice = "reshape it"
         if 1 <= rank <= 4:
             advice = f"name its axes with a layout: {_ADVICE.get(rank, NCHW if rank == 4 else 'C')}"
@@ -35,6 +35,10 @@ def check_shape(name: str, shape: Sequence[int], layout: Layout) -> None:
             f"{name}: expected {len(layout)} dimensions ({', '.join(layout)}), found {rank}; "
             + advice
         )
+
+
+def check_shape(name: str, shape: Sequence[int], layout: Layout) -> None:
+    check_rank(name, len(shape), layout)
     if min(shape) < 1:
         raise InvalidTensorError(f"{name}: expected sizes of at least 1, found {tuple(shape)}")
 

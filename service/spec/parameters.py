@@ -1,9 +1,9 @@
 """The operator's scalar parameters and their rules, for descriptors and Python calls alike."""
 
-import math
 import re
 import struct
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, get_args
 
@@ -14,6 +14,7 @@ from service.spec.hints import hint
 from service.spec.layouts import NCHW, Layout, parse_layout
 
 UINT_MAX = 2**32 - 1
+FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that float32 rounds to infinity
 
 EvenWindow = Literal["AHEAD", "BEHIND"]
 Region = Literal["CHANNELS", "VOLUME"]
@@ -46,6 +47,19 @@ class Parameters(NamedTuple):
     cross_channel: bool = True
     even_window: EvenWindow = "AHEAD"
     cross_channel_region: Region = "CHANNELS"
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The elements of a whole window that lie behind its own, and those ahead."""
+        short, long = (self.local_size - 1) // 2, self.local_size // 2
+        return (long, short) if self.even_window == "BEHIND" else (short, long)
+
+    @property
+    def windowed_axes(self) -> tuple[int, ...]:
+        """Which of N, C, H and W the region spans."""
+        if not self.cross_channel:
+            return (2, 3)
+        return (1, 2, 3) if self.cross_channel_region == "VOLUME" else (1,)
 
 
 SCALAR_NAMES = tuple(name.title().replace("_", "") for name in Parameters._fields)
@@ -84,7 +98,7 @@ def window_size(value: Any) -> int:
 def finite_float32(value: Any) -> float:
     if isinstance(value, Real) and not isinstance(value, bool):
         try:
-            if math.isfinite(to_float32(float(value))):
+            if abs(float(value)) < FLOAT32_OVERFLOW:
                 return float(value)
         except OverflowError:
             pass
@@ -150,3 +164,17 @@ def from_arguments(local_size: int, options: Mapping[str, Any]) -> tuple[Paramet
     region = parameters.cross_channel_region
     checked("cross_channel_region", check_region, parameters.cross_channel, region)
     return parameters, layout
+
+
+def from_arguments_cached(local_size: int, options: Mapping[str, Any]) -> tuple[Parameters, Layout]:
+    """`from_arguments` for calls that count microseconds."""
+    try:
+        return _remembered(local_size, **options)
+    except TypeError:  # the cache cannot hash a value, whose own rule has the better message
+        pass
+    return from_arguments(local_size, options)
+
+
+@lru_cache(maxsize=512, typed=True)  # typed, since True equals 1 and is no size
+def _remembered(local_size: int, /, **options: Any) -> tuple[Parameters, Layout]:
+    return from_arguments(local_size, options)

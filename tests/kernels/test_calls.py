@@ -4,18 +4,32 @@ import multiprocessing
 import subprocess
 import sys
 import tracemalloc
+from itertools import permutations
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
-from service import errors
+from service import Client, errors
 from service.kernels import lrn, lrn_grad, registry
+from service.kernels.backend import dense_plan
 from service.kernels.numpy_backend import NumpyBackend
+from service.spec.data_types import DataType
 from service.spec.parameters import Parameters
 from tests import oracle
-from tests.samples import REGIONS, STRONG, channels_last, tensor
+from tests.samples import DTYPES, REGIONS, STRONG, channels_last, tensor
 
 X = tensor((3, 6, 12, 13))
+
+
+class Immutable:
+    """Like a JAX array, it shares its memory and expects no one to write there."""
+
+    def __array__(self, dtype=None, copy=None):
+        return X.copy()
+
+    def __dlpack__(self, **options):
+        return X.__dlpack__(**options)
 
 
 def test_in_place_and_overlapping_output(backend):
@@ -52,6 +66,11 @@ def test_nhwc_arrays_and_channels_last_memory(backend):
         ({"out": X[:1]}, errors.InvalidTensorError, "out"),
         ({"out": X.tolist()}, errors.InvalidTensorError, "out"),
         ({"out": np.broadcast_to(X[:1], X.shape)}, errors.InvalidTensorError, "read-only"),
+        ({"out": Immutable()}, errors.InvalidTensorError, "found Immutable"),
+        ({"out": as_strided(X.copy(), strides=(3744, 624, 48, 4))}, ValueError, "overlap"),
+        ({"out": as_strided(X.copy(), strides=(3744, 624, 52, 2))}, ValueError, "overlap"),
+        ({"out": as_strided(X.copy(), strides=(0, 624, 52, 4))}, ValueError, "overlap"),
+        ({"alpha": [1]}, errors.InvalidDescriptorError, "alpha"),
         ({"local_size": 0}, errors.InvalidDescriptorError, "local_size"),
         ({"local_size": True}, errors.InvalidDescriptorError, "local_size"),
         ({"alpha": 1e39}, errors.InvalidDescriptorError, "alpha"),
@@ -71,6 +90,49 @@ def test_nhwc_arrays_and_channels_last_memory(backend):
 def test_bad_arguments_name_the_cause(arguments, error, words):
     with pytest.raises(error, match=words):
         lrn(**{"x": X, "local_size": 3} | arguments)
+
+
+def test_an_output_whose_strides_interleave_is_taken():
+    x = X[:1, :3, :2, :1]
+    out = as_strided(np.zeros(8, np.float32), x.shape, (0, 8, 12, 0))
+    oracle.check(lrn(x, 3, out=out, **STRONG), x, 3, **STRONG)
+
+
+def test_remembered_arguments_do_not_admit_equal_ones_of_another_type():
+    lrn(X, 1, alpha=1)
+    for size, alpha in ((True, 1), (1, True)):
+        with pytest.raises(errors.InvalidDescriptorError):
+            lrn(X, size, alpha=alpha)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_type_with_any_strides(dtype):
+    x, g = X.astype(dtype)[:, ::-1], channels_last(X.astype(dtype))
+    oracle.check(lrn(x, 3, backend="numpy", **STRONG), x, 3, **STRONG)
+    oracle.check(lrn_grad(x, g, 3, backend="numpy", **STRONG), x, 3, g, **STRONG)
+
+
+def test_bfloat16_is_neither_float16_nor_for_the_sdk():
+    x = X.astype(DataType.BFLOAT16.dtype)
+    with pytest.raises(errors.InvalidTensorError, match="expected bfloat16"):
+        lrn(x, 3, out=X.astype(np.float16))
+    with Client() as client, pytest.raises(errors.InvalidTensorError, match="found bfloat16"):
+        client.lrn(x, 3)
+
+
+@pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
+def test_the_cheap_call_plans_as_the_full_one_does(region):
+    parameters, full = Parameters(4, **region), NumpyBackend()
+
+    def plan_for(x, parameters=parameters):
+        return dense_plan(parameters, "NCHW", DataType.FLOAT32, x.shape, x.strides, False)
+
+    for order in permutations(range(4)):
+        for x in (X.transpose(order), X[0, None].transpose(order)):
+            assert plan_for(x) == full.forecast(parameters, [x, x])[0]
+    for x in (X[:, ::2], X[:, :3], X[::-1], X[:0], X[0], np.broadcast_to(X[:1], X.shape)):
+        assert plan_for(x) is None
+    assert plan_for(X, parameters._replace(beta=0)) is None
 
 
 def test_the_gradient_needs_matching_tensors():

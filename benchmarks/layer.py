@@ -1,0 +1,198 @@
+"""The PyTorch layer and the cost of one call, beside PyTorch's own LRN, torch.compile and cuDNN.
+
+python -m benchmarks.layer [--device cpu] [--only calls layer alexnet]
+"""
+
+import copy
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch import nn
+
+import service.torch
+from benchmarks.common import LAYERS, Report, argument_parser, label, processor, verify_peer
+from benchmarks.cudnn import CudnnLrn
+from service.kernels import lrn
+
+SIZE, ALPHA, BETA, K = 5, 1e-4, 0.75, 1.0
+ROUNDS = 9
+
+Work = Callable[[], Any]
+
+
+def wall_times(rivals: Mapping[str, Work], device: str, repeats: int) -> dict[str, float]:
+    """Median seconds a call, with the device's queue drained. Rivals take turns in each round."""
+    wait = torch.get_device_module(device).synchronize
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(1 + ROUNDS):
+        for name, work in rivals.items():
+            wait()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                work()
+            wait()
+            times[name].append((time.perf_counter() - start) / repeats)
+    return {name: median(each[1:]) for name, each in times.items()}  # the first round compiles
+
+
+def time_layers(rivals: Mapping[str, Work], x: Any, device: str) -> dict[str, float]:
+    """Microseconds a call, after checking that every rival but the floor computes LRN."""
+    for name, work in rivals.items():
+        if name != "torch.relu":
+            verify_peer(torch.as_tensor(work()).cpu().numpy(), x.cpu().numpy(), SIZE)
+    times = wall_times(rivals, device, 300 if device == "cuda" else 3)
+    return {name: 1e6 * seconds for name, seconds in times.items()}
+
+
+def activations(batch: int, device: str) -> Any:
+    """Large enough that the default Alpha matters to the check."""
+    return 50 * torch.randn(batch, *LAYERS[0], device=device)
+
+
+def calls(report: Report, device: str) -> None:
+    x = activations(1, device)
+    out = torch.empty_like(x)
+    if device == "cuda":
+        import cupy
+
+        array = cupy.asarray(x)
+    else:
+        array = x.numpy()
+    rivals = {
+        "torch.relu": lambda: torch.relu(x),
+        "Tensor": lambda: lrn(x, SIZE, alpha=ALPHA, beta=BETA, bias=K),
+        "Tensor, with out": lambda: lrn(x, SIZE, alpha=ALPHA, beta=BETA, bias=K, out=out),
+        "CuPy or NumPy array": lambda: lrn(array, SIZE, alpha=ALPHA, beta=BETA, bias=K),
+    }
+    times = time_layers(rivals, x, device)
+    for name, microseconds in times.items():
+        row = {"Call": name, "µs": microseconds, "Times relu": microseconds / times["torch.relu"]}
+        report.add(f"service.kernels.lrn on {label(x.shape)}", row)
+
+
+@torch.no_grad()
+def layer(report: Report, device: str) -> None:
+    theirs = nn.LocalResponseNorm(SIZE, ALPHA, BETA, K)
+    for batch in (1, 8, 32):
+        x = activations(batch, device)
+        rivals: dict[str, Work] = {
+            "Ours": partial(service.torch.LocalResponseNorm(SIZE, ALPHA, BETA, K), x),
+            "PyTorch": partial(theirs, x),
+            "torch.compile": partial(torch.compile(theirs, dynamic=False), x),
+        }
+        if device == "cuda":
+            with closing(CudnnLrn(x, SIZE, ALPHA, BETA, K)) as cudnn:
+                rivals["cuDNN"] = lambda x=x: cudnn.forward(x, torch.empty_like(x))
+                times = time_layers(rivals, x, device)
+        else:
+            times = time_layers(rivals, x, device)
+        report.add("The layer in inference, µs", {"Input": label(x.shape)} | times)
+
+
+def alexnet_with(norm: Callable[[], nn.Module]) -> nn.Module:
+    """Caffe's AlexNet, with LRN before each of the first two poolings."""
+
+    def convolution(*sizes: int, **options: int) -> list[nn.Module]:
+        return [nn.Conv2d(*sizes, **options), nn.ReLU(inplace=True)]
+
+    def dense(*sizes: int) -> list[nn.Module]:
+        return [nn.Linear(*sizes), nn.ReLU(inplace=True), nn.Dropout()]
+
+    torch.manual_seed(0)
+    return nn.Sequential(
+        *convolution(3, 96, 11, stride=4),
+        *(norm(), nn.MaxPool2d(3, 2)),
+        *convolution(96, 256, 5, padding=2, groups=2),
+        *(norm(), nn.MaxPool2d(3, 2)),
+        *convolution(256, 384, 3, padding=1),
+        *convolution(384, 384, 3, padding=1, groups=2),
+        *convolution(384, 256, 3, padding=1, groups=2),
+        *(nn.MaxPool2d(3, 2), nn.Flatten()),
+        *dense(256 * 6 * 6, 4096),
+        *dense(4096, 4096),
+        nn.Linear(4096, 1000),
+    )
+
+
+def infer(model: nn.Module, images: Any) -> None:
+    with torch.no_grad():
+        model(images)
+
+
+def train(model: nn.Module, images: Any, labels: Any, optimizer: Any) -> None:
+    nn.functional.cross_entropy(model(images), labels).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def extra_megabytes(work: Work) -> float:
+    """The most GPU memory that a step takes beside the weights and the images."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def alexnet(report: Report, device: str) -> None:
+    on_gpu = device == "cuda"
+    batch = 128 if on_gpu else 16
+    theirs = alexnet_with(partial(nn.LocalResponseNorm, SIZE, ALPHA, BETA, K))
+    models = {
+        "No LRN": alexnet_with(nn.Identity),
+        "Ours": service.torch.replace(copy.deepcopy(theirs)),
+        "PyTorch": theirs,
+        "torch.compile": alexnet_with(
+            lambda: torch.compile(nn.LocalResponseNorm(SIZE, ALPHA, BETA, K), dynamic=False)
+        ),
+    }
+    formats = {"float32": (torch.float32, torch.contiguous_format)}
+    if on_gpu:
+        formats["float16, channels last"] = (torch.float16, torch.channels_last)
+        formats["bfloat16, channels last"] = (torch.bfloat16, torch.channels_last)
+    labels = torch.randint(1000, (batch,), device=device)
+    for format_name, (dtype, memory_format) in formats.items():
+        images = torch.randn(batch, 3, 227, 227).to(device, dtype, memory_format=memory_format)
+        for training in (False, True):
+            torch.compiler.reset()  # or it would reach its limit of recompilations, and give up
+            steps: dict[str, Work] = {}
+            for name, model in models.items():
+                model.to(device, dtype, memory_format=memory_format).train(training)
+                optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+                steps[name] = (
+                    partial(train, model, images, labels, optimizer)
+                    if training
+                    else partial(infer, model, images)
+                )
+            times = wall_times(steps, device, 10 if on_gpu else 1)
+            row: dict[str, Any] = {
+                "Step": f"{'Training' if training else 'Inference'}, {format_name}"
+            }
+            row |= {name: 1e3 * seconds for name, seconds in times.items()}
+            row["Ours over no LRN, %"] = 100 * (times["Ours"] / times["No LRN"] - 1)
+            if on_gpu:
+                row |= {f"{name}, MB": extra_megabytes(steps[name]) for name in ("Ours", "PyTorch")}
+            report.add(f"AlexNet at batch {batch}, ms a step", row)
+
+
+SECTIONS = {"calls": calls, "layer": layer, "alexnet": alexnet}
+
+
+def main() -> None:
+    parser = argument_parser(__doc__, SECTIONS)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cuda", "cpu"], default=default)
+    arguments = parser.parse_args()
+    gpu = f"{torch.cuda.get_device_name()}, " if arguments.device == "cuda" else ""
+    report = Report(f"{gpu}{processor()}, PyTorch {torch.__version__}")
+    for name in arguments.only:
+        SECTIONS[name](report, arguments.device)
+    report.save(arguments.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,225 @@
+"""The layer and `service.kernels` under PyTorch's compiler, tracers and exporters."""
+
+import io
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+
+from service import kernels, presets
+from tests import oracle, samples
+from tests.torch_layer.helpers import (
+    STRONG,
+    F,
+    assert_same_function,
+    images,
+    network,
+    on_each_device,
+    ours,
+    quiet_pytorch,
+    tensor,
+    torch,
+)
+
+pytestmark = quiet_pytorch
+
+OPERATORS = torch.ops.lrn_service
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def compiled(function, backend="aot_eager", **options):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def exported(model, x, **options):
+    """With any batch size, and through a file."""
+    batch = {0: torch.export.Dim("batch")}
+    program = torch.export.export(model, (x,), dynamic_shapes=(batch,), **options)
+    assert "lrn_service.lrn" in str(program.graph)
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    return torch.export.load(file).module()
+
+
+def jit_traced(model, x):
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.trace(model, x), file)
+    file.seek(0)
+    return torch.jit.load(file)
+
+
+def fx_traced(model, x):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(model)(x)
+
+
+TRACERS = {
+    "compile": lambda model, x: compiled(model),
+    "compile, dynamic": lambda model, x: compiled(model, dynamic=True),
+    "export": exported,
+    "export, strict": partial(exported, strict=True),
+    "jit.trace": jit_traced,
+    "make_fx": fx_traced,
+}
+MODEL_TRACERS = TRACERS | {
+    "jit.script": lambda model, x: torch.jit.script(model),
+    "symbolic_trace": lambda model, x: torch.fx.symbolic_trace(model),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("tracer", MODEL_TRACERS.values(), ids=MODEL_TRACERS)
+def test_a_traced_model_follows_new_inputs_and_trains(device, tracer):
+    traced = tracer(ours.replace(network(device)), images(4, device))
+    assert_same_function(traced, network(device), images(4, device, seed=2))
+
+
+@on_each_device
+@pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)
+def test_traced_calls_with_options(device, tracer):
+    options = presets.caffe(3, norm_region="WITHIN_CHANNEL") | {"layout": "NHWC"}
+
+    def calls(x):
+        y = kernels.lrn_grad(x.detach(), kernels.lrn(x.detach(), **options), **options)
+        kernels.lrn(y, 2, alpha=1, out=y)
+        return ours.lrn(x, **options) + y
+
+    traced = tracer(Calling(calls), images(4, device))
+    assert_same_function(traced, calls, images(4, device, seed=2))
+
+
+def test_one_compiled_function_follows_changing_scalars():
+    x = tensor((2, 7, 4, 5))
+    function = compiled(lambda x, n, a: ours.local_response_norm(x, n, a) + ours.lrn(x, n, alpha=a))
+    for size, alpha in [(3, 1.0), (5, 2.0), (7, 3.0)]:
+        torch.testing.assert_close(
+            function(x, size, alpha), 2 * F.local_response_norm(x, size, alpha)
+        )
+
+
+def test_compiled_code_may_hold_numpy_arrays():
+    x = samples.tensor((2, 7, 4, 5))
+    torch.compiler.reset()
+    function = torch.compile(lambda x: kernels.lrn(x + 1, 3, alpha=1), backend="eager")
+    oracle.check(function(x), x + 1, 3, alpha=1)
+
+
+@pytest.mark.slow
+def test_the_first_call_may_come_from_compiled_code():
+    script = (
+        "import torch; from service.kernels import lrn\n"
+        "x = torch.rand(2, 7, 4, 5, requires_grad=True)\n"
+        "y = torch.compile(lambda x: lrn(x, 3, alpha=1), fullgraph=True, backend='eager')(x)\n"
+        "torch.testing.assert_close(y, torch.nn.functional.local_response_norm(x, 3, 1))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "use service.torch" in done.stderr
+
+
+@pytest.mark.slow
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_opcheck(device, dtype):
+    x = tensor((2, 6, 4, 5), device, dtype)
+    scalars = (4, 2.5, 0.75, 1.5, True, "BEHIND", "CHANNELS")
+    for view in (x, x.to(memory_format=torch.channels_last), x[:, ::2, 0], x[:0]):
+        view, g = view.detach(), tensor(view.shape, device, dtype, seed=1)
+        torch.library.opcheck(OPERATORS.lrn_backward.default, (view, g, *scalars))
+        torch.library.opcheck(OPERATORS.lrn.default, (view.requires_grad_(), *scalars))
+
+
+def losses(model, device, steps):
+    """Learns which quadrant of an image is the brightest."""
+    optimizer, curve = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), []
+    for step in range(steps):
+        x = images(32, device, seed=step)
+        loss = F.cross_entropy(model(x), F.avg_pool2d(x.mean(1), 6).flatten(1).argmax(1))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        curve.append(loss.item())
+    return np.array(curve)
+
+
+@pytest.mark.parametrize(
+    ("device", "mode"),
+    [
+        ("cpu", None),
+        pytest.param("cpu", "default", marks=pytest.mark.slow),
+        *(
+            pytest.param("cuda", mode, marks=pytest.mark.gpu)
+            for mode in (None, "default", "reduce-overhead")
+        ),
+    ],
+)
+def test_training_follows_pytorchs_loss_curve(device, mode):
+    model = ours.replace(network(device))
+    curve = losses(compiled(model, "inductor", mode=mode) if mode else model, device, 300)
+    expected = losses(network(device), device, 300)
+    print(
+        f"loss {curve[0]:.3f} to {curve[-20:].mean():.3f}, off by {abs(curve - expected).max():.1e}"
+    )
+    np.testing.assert_allclose(curve, expected, rtol=1e-3)
+    assert curve[-20:].mean() < curve[0] / 2
+
+
+def onnx_model(model, x, dynamo, folder):
+    import onnx
+
+    options = {"dynamic_shapes": ({0: "batch"},)} if dynamo else {"dynamic_axes": {"x": [0]}}
+    path = folder / "model.onnx"
+    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=dynamo, verbose=False, **options)
+    onnx.checker.check_model(path, full_check=True)
+    return onnx.load(path)
+
+
+def assert_onnx_runs(proto, function, x, lrn_nodes):
+    import onnxruntime
+
+    assert {node.domain for node in proto.graph.node} == {""}
+    assert [node.op_type for node in proto.graph.node].count("LRN") == lrn_nodes
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    (result,) = session.run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(result), function(x), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_onnx_gets_its_own_node_or_standard_operators(dynamo, tmp_path):
+    pytest.importorskip("onnxscript" if dynamo else "onnx")
+    with_a_node = [
+        ours.LocalResponseNorm(5, **STRONG),
+        lambda x: ours.local_response_norm(x.flatten(2), 3, **STRONG).reshape_as(x),
+        lambda x: ours.local_response_norm(x[:, :, None], 3, 1, 1, 2)[:, :, 0],
+        partial(ours.lrn, **presets.tensorflow(2)),
+        partial(kernels.lrn, local_size=3, **samples.STRONG),
+    ]
+    without = [
+        ours.LocalResponseNorm(4, **STRONG),
+        ours.LocalResponseNorm(3, beta=-0.25),
+        *(partial(ours.lrn, local_size=4, **samples.STRONG, **r) for r in samples.REGIONS.values()),
+        lambda x: kernels.lrn_grad(x, x.cos(), 4, **samples.STRONG),
+    ]
+    model = Calling(lambda x: torch.stack([each(x) for each in with_a_node + without])).eval()
+    proto = onnx_model(model, tensor((2, 7, 5, 6)), dynamo, tmp_path)
+    assert_onnx_runs(proto, model, tensor((3, 7, 5, 6), seed=2), len(with_a_node))
+
+
+@pytest.mark.slow
+def test_onnx_takes_a_program_that_was_exported_earlier(tmp_path):
+    pytest.importorskip("onnxscript")
+    program = torch.export.export(ours.replace(network()).eval(), (images(),))
+    proto = torch.onnx.export(program, input_names=["x"], verbose=False).model_proto
+    assert_onnx_runs(proto, network(), images(seed=2), 1)
