@@ -1,6 +1,6 @@
 """The PyTorch layer and the cost of one call, beside PyTorch's own LRN, torch.compile and cuDNN.
 
-python -m benchmarks.layer [--device cpu] [--only calls layer alexnet]
+python -m benchmarks.layer [--device cpu] [--only calls layer alexnet compiled]
 """
 
 import copy
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -21,6 +22,11 @@ from service.kernels import lrn
 
 SIZE, ALPHA, BETA, K = 5, 1e-4, 0.75, 1.0
 ROUNDS = 9
+FORMATS = {
+    "float32": (torch.float32, torch.contiguous_format),
+    "float16, channels last": (torch.float16, torch.channels_last),
+    "bfloat16, channels last": (torch.bfloat16, torch.channels_last),
+}
 
 Work = Callable[[], Any]
 
@@ -138,48 +144,54 @@ def extra_megabytes(work: Work) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def alexnet(report: Report, device: str) -> None:
-    on_gpu = device == "cuda"
-    batch = 128 if on_gpu else 16
-    theirs = alexnet_with(partial(nn.LocalResponseNorm, SIZE, ALPHA, BETA, K))
+def alexnet(report: Report, device: str, whole_model_compiled: bool = False) -> None:
+    their_layer = partial(nn.LocalResponseNorm, SIZE, ALPHA, BETA, K)
+    theirs = alexnet_with(their_layer)
     models = {
         "No LRN": alexnet_with(nn.Identity),
         "Ours": service.torch.replace(copy.deepcopy(theirs)),
         "PyTorch": theirs,
-        "torch.compile": alexnet_with(
-            lambda: torch.compile(nn.LocalResponseNorm(SIZE, ALPHA, BETA, K), dynamic=False)
-        ),
     }
-    formats = {"float32": (torch.float32, torch.contiguous_format)}
-    if on_gpu:
-        formats["float16, channels last"] = (torch.float16, torch.channels_last)
-        formats["bfloat16, channels last"] = (torch.bfloat16, torch.channels_last)
-    labels = torch.randint(1000, (batch,), device=device)
-    for format_name, (dtype, memory_format) in formats.items():
-        images = torch.randn(batch, 3, 227, 227).to(device, dtype, memory_format=memory_format)
-        for training in (False, True):
-            torch.compiler.reset()  # or it would reach its limit of recompilations, and give up
-            steps: dict[str, Work] = {}
-            for name, model in models.items():
-                model.to(device, dtype, memory_format=memory_format).train(training)
-                optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-                steps[name] = (
-                    partial(train, model, images, labels, optimizer)
-                    if training
-                    else partial(infer, model, images)
-                )
-            times = wall_times(steps, device, 10 if on_gpu else 1)
-            row: dict[str, Any] = {
-                "Step": f"{'Training' if training else 'Inference'}, {format_name}"
-            }
-            row |= {name: 1e3 * seconds for name, seconds in times.items()}
-            row["Ours over no LRN, %"] = 100 * (times["Ours"] / times["No LRN"] - 1)
-            if on_gpu:
-                row |= {f"{name}, MB": extra_megabytes(steps[name]) for name in ("Ours", "PyTorch")}
-            report.add(f"AlexNet at batch {batch}, ms a step", row)
+    if whole_model_compiled:
+        models = {name: torch.compile(model, dynamic=False) for name, model in models.items()}
+    else:
+        models["torch.compile"] = alexnet_with(lambda: torch.compile(their_layer(), dynamic=False))
+    batch = 128 if device == "cuda" else 16
+    table = f"AlexNet{', compiled whole,' * whole_model_compiled} at batch {batch}, ms a step"
+    formats = list(FORMATS) if device == "cuda" and not whole_model_compiled else ["float32"]
+    for name, training in product(formats, (False, True)):
+        dtype, memory_format = FORMATS[name]
+        images = torch.randn(batch, 3, 227, 227, device=device)
+        images = images.to(dtype, memory_format=memory_format)
+        for model in models.values():
+            model.to(device, dtype, memory_format=memory_format).train(training)
+        step = f"{'Training' if training else 'Inference'}, {name}"
+        report.add(table, {"Step": step} | time_steps(models, images, training))
 
 
-SECTIONS = {"calls": calls, "layer": layer, "alexnet": alexnet}
+def time_steps(models: Mapping[str, nn.Module], images: Any, training: bool) -> dict[str, float]:
+    torch.compiler.reset()  # or it would reach its limit of recompilations, and give up
+    labels = torch.randint(1000, (len(images),), device=images.device)
+    steps: dict[str, Work] = {
+        name: partial(train, model, images, labels, torch.optim.SGD(model.parameters(), lr=1e-4))
+        if training
+        else partial(infer, model, images)
+        for name, model in models.items()
+    }
+    times = wall_times(steps, images.device.type, 10 if images.is_cuda else 1)
+    row = {name: 1e3 * seconds for name, seconds in times.items()}
+    row["Ours over no LRN, %"] = 100 * (times["Ours"] / times["No LRN"] - 1)
+    if images.is_cuda:
+        row |= {f"{name}, MB": extra_megabytes(steps[name]) for name in ("Ours", "PyTorch")}
+    return row
+
+
+SECTIONS = {
+    "calls": calls,
+    "layer": layer,
+    "alexnet": alexnet,
+    "compiled": partial(alexnet, whole_model_compiled=True),
+}
 
 
 def main() -> None:

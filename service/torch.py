@@ -1,7 +1,6 @@
 """Local Response Normalization as a differentiable PyTorch layer.
 
-import service.torch
-model = service.torch.replace(model)
+`replace(model)` puts it in place of PyTorch's own.
 """
 
 from numbers import Integral, Real
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from service.errors import InvalidTensorError
+from service.kernels.calls import has_own_dispatch
 from service.kernels.pytorch import operators
 from service.spec.layouts import check_rank
 from service.spec.parameters import (
@@ -84,14 +84,11 @@ def replace(model: Model) -> Model:
 def _kernels_take_tensor(input: Any) -> bool:
     if not isinstance(input, Tensor) or input.layout != torch.strided or input.is_nested:
         return False
-    # A subclass with its own dispatch, such as DTensor, knows only PyTorch's operators.
-    plain = torch.compiler.is_compiling() or (
-        type(input).__torch_dispatch__ is Tensor.__torch_dispatch__
-    )
+    # Such a subclass knows only PyTorch's operators, unless it is one of the compiler's own.
+    if not torch.compiler.is_compiling() and has_own_dispatch(input):
+        return False
     on_our_device = input.is_cuda or input.is_cpu
-    return bool(
-        plain and on_our_device and input.dtype in operators.KERNEL_TYPES and input.dim() >= 3
-    )
+    return bool(on_our_device and input.dtype in operators.KERNEL_TYPES and input.dim() >= 3)
 
 
 def _kernels_take_scalars(size: Any, *coefficients: Any) -> bool:

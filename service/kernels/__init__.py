@@ -1,12 +1,11 @@
 """Local Response Normalization in process. The server runs the same kernels."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from service.kernels import calls
 from service.kernels.registry import BackendName
-from service.spec.arrays import Array, is_torch
+from service.spec.arrays import Array
 from service.spec.parameters import Options, from_arguments_cached
 
 __all__ = ["lrn", "lrn_grad"]
@@ -53,26 +52,10 @@ def _call(
     local_size: int,
     options: Mapping[str, Any],
 ) -> Array:
-    if _pytorch_intercepts(inputs[0]):
+    if calls.pytorch_intercepts(inputs):
         from service.kernels.pytorch import traced
 
         return traced.call(inputs, out, backend, local_size, options)
     if calls.cuts_a_gradient(inputs, out):
         calls.warn_of_cut_gradient()
     return calls.compute(inputs, out, *from_arguments_cached(local_size, options), backend)
-
-
-def _pytorch_intercepts(x: Array) -> bool:
-    """Whether a tracer, a transform or a tensor subclass would miss a direct write to memory."""
-    if not is_torch(x):  # torch.compile follows NumPy code too
-        return (
-            "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
-        )
-    torch = sys.modules["torch"]
-    return bool(
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    )

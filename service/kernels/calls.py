@@ -47,6 +47,31 @@ def load_for_gpu_arrays(backend_name: str) -> Callable[..., Array]:
     return interop.compute
 
 
+def pytorch_intercepts(inputs: Sequence[Array]) -> bool:
+    """Whether a tracer, a transform or an unusual tensor rules out direct access to memory."""
+    if not arrays.is_torch(inputs[0]):  # torch.compile follows NumPy code too
+        loaded = "torch._dynamo" in sys.modules
+        return loaded and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+    torch = sys.modules["torch"]
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return True
+    for each in inputs:
+        # Autograd passes some gradients as "zero tensors", which have no memory at all.
+        if isinstance(each, torch.Tensor) and (has_own_dispatch(each) or each._is_zerotensor()):
+            return True
+    return False
+
+
+def has_own_dispatch(tensor: Array) -> bool:
+    """Whether it is of a subclass, such as DTensor, that carries out operators itself."""
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
 def cuts_a_gradient(inputs: Sequence[Array], out: Array | None) -> bool:
     for array in (*inputs, out):
         if getattr(array, "requires_grad", False) and arrays.is_torch(array):

@@ -110,7 +110,7 @@ def test_pytorch_tensors_pass_in_stream_order_with_no_copy(cupy, torch, side_str
 def test_pytorch_tensors_pass_when_cupy_uses_per_thread_streams(torch):
     test = f"{__file__}::test_pytorch_tensors_pass_in_stream_order_with_no_copy"
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", test],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:benchmark", test],
         env=os.environ | {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"},
         capture_output=True,
         text=True,

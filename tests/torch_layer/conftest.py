@@ -2,8 +2,9 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def exact_convolutions():
-    """On a GPU, TF32 would round a last-bit difference between two layers into a large one."""
-    cudnn = pytest.importorskip("torch").backends.cudnn
-    with cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+def small_and_exact():
+    torch = pytest.importorskip("torch")
+    torch.set_num_threads(1)  # on these small tensors, more threads only wait for each other
+    # On a GPU, TF32 would round a last-bit difference between two layers into a large one.
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield

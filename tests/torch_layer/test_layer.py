@@ -63,6 +63,7 @@ def test_any_strides_of_the_input_and_of_the_gradient(device, shape):
         permuted = torch.empty_permuted(shape, order, device=device).copy_(x)
         y, gradient = result_and_gradient(OURS, permuted, g)
         torch.testing.assert_close((y, gradient), expected)
+        assert torch.equal(OURS(permuted), y)  # inference takes a shorter way
         assert y.stride() == gradient.stride() == permuted.stride()
     for view in (x[:, ::2], x[1:], x[..., :1].expand(shape), torch._neg_view(x)):
         ones = torch.ones((), device=device).expand(view.shape)
@@ -233,6 +234,20 @@ def test_vmap_runs_the_kernel_once():
     names = operators_run(lambda: torch.vmap(OURS)(tensor((9, 2, 7, 5))))
     assert 0 < names.count("lrn_service::lrn") < 9
     assert "aten::pow" not in names
+
+
+def test_tensor_subclasses_keep_their_class():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    class Tagged(torch.Tensor):
+        pass
+
+    x = tensor((2, 7, 4, 5))
+    tagged, pair = OURS(x.as_subclass(Tagged)), OURS(TwoTensor(x, 2 * x))
+    assert type(tagged) is Tagged
+    torch.testing.assert_close(
+        (tagged.as_subclass(torch.Tensor), pair.b), (THEIRS(x), THEIRS(2 * x))
+    )
 
 
 @on_each_device

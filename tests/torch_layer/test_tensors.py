@@ -88,3 +88,11 @@ def test_vmap_and_fake_tensors(device):
     oracle.check(as_numpy(result[1]), as_numpy(x[1]), 5, **STRONG)
     with torch._subclasses.FakeTensorMode():
         assert lrn(torch.empty(SHAPE, device=device), 5).shape == SHAPE
+
+
+@on_each_device
+def test_a_gradient_of_zeros_that_has_no_memory(device):
+    x = tensor(SHAPE, device).requires_grad_()
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert zeros.data_ptr() == 0
+    assert torch.equal(lrn_grad(x.detach(), zeros, 5), torch.zeros_like(x))

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from service import kernels, presets
+from service import errors, kernels, presets
 from tests import oracle, samples
 from tests.torch_layer.helpers import (
     STRONG,
@@ -79,15 +79,22 @@ MODEL_TRACERS = TRACERS | {
 }
 
 
+def each_of(tracers):
+    """Those with a second option are slow."""
+    marks = {name: [pytest.mark.slow] if "," in name else [] for name in tracers}
+    cases = [pytest.param(each, id=name, marks=marks[name]) for name, each in tracers.items()]
+    return pytest.mark.parametrize("tracer", cases)
+
+
 @on_each_device
-@pytest.mark.parametrize("tracer", MODEL_TRACERS.values(), ids=MODEL_TRACERS)
+@each_of(MODEL_TRACERS)
 def test_a_traced_model_follows_new_inputs_and_trains(device, tracer):
     traced = tracer(ours.replace(network(device)), images(4, device))
     assert_same_function(traced, network(device), images(4, device, seed=2))
 
 
 @on_each_device
-@pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)
+@each_of(TRACERS)
 def test_traced_calls_with_options(device, tracer):
     options = presets.caffe(3, norm_region="WITHIN_CHANNEL") | {"layout": "NHWC"}
 
@@ -100,6 +107,29 @@ def test_traced_calls_with_options(device, tracer):
     assert_same_function(traced, calls, images(4, device, seed=2))
 
 
+@pytest.mark.slow
+def test_compiled_per_sample_gradients():
+    x = tensor((3, 2, 7, 5))
+    function, reference = (
+        torch.vmap(torch.func.grad(lambda x, f=f: f(x, 4, **STRONG).sum()))
+        for f in (ours.local_response_norm, F.local_response_norm)
+    )
+    torch.testing.assert_close(compiled(function)(x), reference(x))
+
+
+def test_a_traced_call_refuses_what_an_eager_one_does():
+    x = tensor((2, 7, 4, 5))
+    for call, words in [
+        (lambda x: kernels.lrn(x.int(), 3), "int32"),
+        (lambda x: kernels.lrn(x[0], 3), "4 dimensions"),
+        (lambda x: kernels.lrn(x[:1], 3, out=x), "out: "),
+        (lambda x: kernels.lrn_grad(x, x[:1], 3), "input_gradient: "),
+    ]:
+        with pytest.raises(errors.InvalidTensorError, match=words):
+            fx_traced(call, x)
+
+
+@pytest.mark.slow
 def test_one_compiled_function_follows_changing_scalars():
     x = tensor((2, 7, 4, 5))
     function = compiled(lambda x, n, a: ours.local_response_norm(x, n, a) + ours.lrn(x, n, alpha=a))

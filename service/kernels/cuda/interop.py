@@ -98,7 +98,7 @@ def _compute_on_views(
         if out is None and library_of(inputs[0]):
             out = library.empty_like(inputs[0])
         streams = {each: each.stream(device) for each in others if each}
-        with library.stream(device) as stream, cupy.cuda.using_allocator(library.allocator()):
+        with library.stream(device) as stream, cupy.cuda.using_allocator(library.allocator(device)):
             view = partial(_view, streams)
             *sources, result = arrays.operands(inputs, out, layout, view, ALL_TYPES)
             try:

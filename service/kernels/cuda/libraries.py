@@ -40,7 +40,7 @@ class Library(ABC):
         """The library's current stream on the current device, as a CuPy stream."""
 
     @abstractmethod
-    def allocator(self) -> Callable[[int], Any]:
+    def allocator(self, device: int) -> Callable[[int], Any]:
         """For scratch memory on the current stream, which may be capturing a CUDA graph."""
 
 
@@ -69,9 +69,9 @@ class _CuPy(Library):
     def stream(self, device: int) -> Any:
         return cupy.cuda.get_current_stream(device)
 
-    def allocator(self) -> Callable[[int], Any]:
+    def allocator(self, device: int) -> Callable[[int], Any]:
         # CuPy's pool would hand a graph's scratch to another array while the graph still uses it.
-        capturing = cupy.cuda.get_current_stream().is_capturing()
+        capturing = self.stream(device).is_capturing()
         allocate: Callable[[int], Any]
         allocate = cupy.cuda.malloc_async if capturing else cupy.cuda.get_allocator()
         return allocate
@@ -112,9 +112,9 @@ class _PyTorch(Library):
         # The code that torch.compile generates makes this same call.
         return _stream_at(self._torch._C._cuda_getCurrentRawStream(device), device)
 
-    def allocator(self) -> Callable[[int], Any]:
+    def allocator(self, device: int) -> Callable[[int], Any]:
         torch = self._torch
-        return lambda size: _borrowed(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        return lambda size: _borrowed(torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}"))
 
 
 def _borrowed(tensor: Array) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from service.errors import BackendUnavailableError, InvalidTensorError
-from service.kernels.calls import compute, load_for_gpu_arrays
+from service.kernels.calls import compute, load_for_gpu_arrays, pytorch_intercepts
 from service.kernels.pytorch import composite, onnx_export
 from service.spec.data_types import DataType
 from service.spec.layouts import NCHW, Layout
@@ -41,9 +41,22 @@ lrn_backward = torch.ops.lrn_service.lrn_backward.default
 
 def forward(x: Tensor, parameters: Parameters) -> Tensor:
     """Call `lrn`, or give an ONNX exporter the same function in a form that it knows."""
+    if not _needs_dispatcher(x):  # two trips through it cost more than the launch
+        return _compute([x], parameters)
     if onnx_export.is_running():
         return onnx_export.forward(x, parameters, lrn)
     return lrn(x, *parameters)
+
+
+def _needs_dispatcher(x: Tensor) -> bool:
+    """False in plain inference, where nothing but the caller sees the call."""
+    return bool(
+        pytorch_intercepts([x])
+        or (x.requires_grad and torch.is_grad_enabled())
+        or forward_ad._current_level >= 0
+        or torch.overrides.has_torch_function_unary(x)
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def backward(x: Tensor, g: Tensor, parameters: Parameters) -> Tensor:

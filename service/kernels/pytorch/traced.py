@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from service.errors import InvalidTensorError
 from service.kernels import calls
 from service.kernels.pytorch import operators
 from service.spec.arrays import Array
@@ -23,6 +24,8 @@ def call(
     parameters, layout = from_arguments(local_size, options)
     if not isinstance(x, torch.Tensor):  # torch.compile must not follow NumPy into the kernels
         return _compute_untraced(inputs, out, parameters, layout, backend)
+    if x.dtype not in operators.KERNEL_TYPES:
+        raise InvalidTensorError(f"input: expected float32, float16 or bfloat16, found {x.dtype}")
     check_rank("input", x.dim(), layout)
     operators.check_alike("input_gradient", inputs[-1], x)
     if calls.cuts_a_gradient(inputs, out):
