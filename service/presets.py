@@ -83,8 +83,13 @@ def onednn(
     return _centred(size, alpha, beta, k, (2, 3) if within else (1,))
 
 
-def openvino(axes: Sequence[int], alpha: float, beta: float, bias: float, size: int) -> Arguments:
-    """OpenVINO's LRN-1, as it is specified, for axes [1], [2, 3] and [1, 2, 3].
+def openvino(
+    axes: Sequence[int], alpha: float = 1.0, beta: float = 0.5, bias: float = 1.0, size: int = 5
+) -> Arguments:
+    """OpenVINO's LRN-1, with its Python defaults, for axes [1], [2, 3] and [1, 2, 3].
+
+    An even size follows OpenVINO's code, which sums size - 1 elements. Its specification says
+    size + 1.
 
     Its CPU plugin differs: that cuts bias to a whole number, and takes [1, 2, 3] for [2, 3].
     """

@@ -26,6 +26,8 @@ from tests.samples import tensor
             presets.onednn(4, 16, 1, 1, "dnnl_lrn_within_channel"),
             (3, 3, 1, 1, {"cross_channel": False}),
         ),
+        (presets.openvino([1]), (5, 1, 0.5, 1, {})),
+        (presets.openvino([1], size=4), (3, 0.75, 0.5, 1, {})),
         (presets.openvino([3, 1, 2], 9, 1, 2, 3), (3, 1, 1, 2, {"cross_channel_region": "VOLUME"})),
     ],
 )
