@@ -46,6 +46,8 @@ def with_input(**fields):
         PLAIN | {"OutputTensor": None},
         {"type": "DML_OPERATOR_LOCAL_RESPONSE_NORMALIZATION", "desc": PLAIN},
         {"Type": "local_response_normalization", "Desc": PLAIN, "executionFlags": 0},
+        {"type": "LOCAL_RESPONSE_NORMALIZATION", "desc": PLAIN, "bindings": {"InputTensor": "x"}},
+        {"type": "LOCAL_RESPONSE_NORMALIZATION", "executionFlags": "NONE", "bindings": {}} | PLAIN,
     ],
 )
 def test_every_spelling_is_the_same_descriptor(document):

@@ -20,6 +20,7 @@ from service.spec.parameters import (
     Parameters,
     Region,
     check_region,
+    checked,
     finite_float32,
     one_of,
     parse_bool,
@@ -29,7 +30,7 @@ from service.spec.parameters import (
 from service.spec.tensor_descriptor import DirectMLModel, TensorDescriptor, unwrapped
 
 # What DxDispatch allows beside a dispatchable's type and desc. None of it changes the result.
-_DISPATCH_OPTIONS = ("bindPoints", "executionFlags", "dmlCompileType")
+_DISPATCH_OPTIONS = ("bindings", "bindPoints", "executionFlags", "dmlCompileType")
 _DEFAULTS = Parameters._field_defaults
 
 Float = Annotated[float, BeforeValidator(finite_float32)]
@@ -150,6 +151,20 @@ class Descriptor(DirectMLModel):
             for name, tensor in zip(self.tensor_names, self.tensors, strict=True)
         }
         return tensors | scalar_fields(self.parameters)
+
+    def for_directml(self) -> dict[str, Any]:
+        """Only DirectML's own fields. Refuses what this service takes and DirectML does not."""
+        if self.even_window == "BEHIND" and self.local_size % 2 == 0:
+            raise InvalidDescriptorError(
+                "EvenWindow: DirectML puts an even window's extra element AHEAD, found BEHIND"
+            )
+        if self.cross_channel_region == "VOLUME" and self.local_size > 1:
+            raise InvalidDescriptorError("CrossChannelRegion: DirectML has no VOLUME")
+        for name, tensor in zip(self.tensor_names, self.tensors, strict=True):
+            checked(name, tensor.check_for_directml)
+        fields = self.normalised()
+        del fields["EvenWindow"], fields["CrossChannelRegion"]
+        return fields
 
     def summary(self) -> dict[str, Any]:
         """The normalised descriptor, and the byte lengths that it implies."""

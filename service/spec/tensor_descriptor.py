@@ -54,7 +54,10 @@ def _up_to(highest: int) -> BeforeValidator:
 
 
 def unwrapped(document: Any, check_type: Callable[[Any], Any], beside: Sequence[str] = ()) -> Any:
-    """The description inside DxDispatch's {"Type": ..., "Desc": ...}, if that is the form."""
+    """The fields of DxDispatch's {"Type": ..., "Desc": {fields}} or {"Type": ..., fields}.
+
+    The names in `beside` may stand next to Type, and are dropped.
+    """
     if not isinstance(document, dict):
         return document
     wrapper = {key: value for key, value in document.items() if folded(key) in ("type", "desc")}
@@ -68,7 +71,8 @@ def unwrapped(document: Any, check_type: Callable[[Any], Any], beside: Sequence[
         raise ValueError(f"Type: {error}") from None
     if "Desc" in parts:
         return respelled(document, ("Type", "Desc", *beside))["Desc"]
-    return {key: value for key, value in document.items() if key not in wrapper}
+    ignored = {"type", *map(folded, beside)}
+    return {key: value for key, value in document.items() if folded(key) not in ignored}
 
 
 class DirectMLModel(BaseModel):
@@ -125,6 +129,16 @@ class TensorDescriptor(DirectMLModel):
         if max(self.extent, self.packed_bytes) >= 2**62:
             raise ValueError("Sizes: expected a tensor that 62-bit addresses can hold")
         return self
+
+    def check_for_directml(self) -> None:
+        """The rules that DirectML has and this service does not need."""
+        if self.total_tensor_size_in_bytes % 4:
+            raise ValueError(
+                "DirectML needs a TotalTensorSizeInBytes that is a multiple of 4, "
+                f"found {self.total_tensor_size_in_bytes}"
+            )
+        if (elements := max(self.length, self.packed_bytes) // self.dtype.itemsize) > UINT_MAX:
+            raise ValueError(f"DirectML takes at most {UINT_MAX} elements, found {elements}")
 
     @property
     def dtype(self) -> np.dtype[Any]:
