@@ -1,1 +1,1 @@
-"""Finds which variant of LRN turned an input into an output. `lrn identify` is its public face."""
+"""What the commands need to check a port: comparison, identification, test vectors and models."""

@@ -1,6 +1,6 @@
 """The ways in which implementations read the same size and alpha."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple, get_args
 
@@ -9,7 +9,15 @@ from service.spec.layouts import Layout
 from service.spec.parameters import UINT_MAX, EvenWindow, Parameters
 
 LARGEST_SEARCHED_SIZE = 21
+# The layouts that are tried for an array of each rank, when the user names none.
+USUAL_LAYOUTS = {1: ("C",), 2: ("NC", "CW"), 3: ("CHW", "HWC", "NCW"), 4: ("NCHW", "NHWC")}
 _SUMMED_AXES = {"channels": 1, "spatial": 2, "volume": 3}
+_READINGS = {
+    "size": "",
+    "radius": " (size is a radius)",
+    "trimmed": " (even size, less one)",
+    "extended": " (even size, plus one)",
+}
 
 
 class Convention(NamedTuple):
@@ -17,8 +25,8 @@ class Convention(NamedTuple):
     region: str
     window: int
     side: EvenWindow
-    reading: str  # of the user's size: "size", "radius", or "trimmed" to an odd window
-    divisor: int | None  # of the user's alpha; None if they gave none
+    reading: str  # how the user's size became the window: a key of _READINGS
+    divisor: int | None  # what the user's alpha is divided by; None if they gave no alpha
 
     def parameters(self, scale: float, beta: float, bias: float) -> Parameters:
         region = "VOLUME" if self.region == "volume" else "CHANNELS"
@@ -33,15 +41,17 @@ class Convention(NamedTuple):
 
     def describe(self) -> str:
         window = "the whole axis" if self.window > 10**9 else f"window {self.window}"
-        notes = {"size": "", "radius": " (size is a radius)", "trimmed": " (even size, less one)"}
         side = "" if self.window % 2 else f", extra element {self.side.lower()}"
         divisor = {None: "", 1: ", alpha undivided"}.get(self.divisor, f", alpha / {self.divisor}")
-        return f"{self.layout}, {self.region}, {window}{notes[self.reading]}{side}{divisor}"
+        return f"{self.layout}, {self.region}, {window}{_READINGS[self.reading]}{side}{divisor}"
 
     def frameworks(self) -> list[str]:
-        """Those that compute this from the user's numbers."""
-        size = self.window + (self.reading == "trimmed")
+        """The frameworks that compute this from the user's numbers."""
+        size = _nominal_size(self.window, self.reading)
         odd, across = size % 2 == 1, self.region == "channels"
+        if self.reading == "extended":
+            divisors = {"Chainer on a CPU": 1, "ncnn": size} if across else {}
+            return [name for name, each in divisors.items() if self.divisor in (None, each)]
         by_size = self.reading != "radius" and self.divisor in (None, size)
         by_count = self.reading != "radius" and self.divisor in (
             None,
@@ -63,11 +73,13 @@ class Convention(NamedTuple):
         return [name for name, match in matches.items() if match]
 
 
-def conventions(size: int | None, alpha_known: bool) -> Iterator[Convention]:
+def conventions(
+    size: int | None, alpha_known: bool, layouts: Sequence[Layout]
+) -> Iterator[Convention]:
     """The plainest readings come first."""
-    for layout, region in product(("NCHW", "NHWC"), _SUMMED_AXES):
+    for layout, region in product(layouts, _SUMMED_AXES):
         for window, reading in _windows(size, alpha_known):
-            base = window + (reading == "trimmed")
+            base = _nominal_size(window, reading)
             divisors = dict.fromkeys(
                 [base, base ** _SUMMED_AXES[region], 1] if alpha_known else [None]
             )
@@ -76,11 +88,18 @@ def conventions(size: int | None, alpha_known: bool) -> Iterator[Convention]:
                 yield Convention(layout, region, window, side, reading, divisor)
 
 
+def _nominal_size(window: int, reading: str) -> int:
+    """The size that a framework which reads it this way divides alpha by."""
+    return window + {"trimmed": 1, "extended": -1}.get(reading, 0)
+
+
 def _windows(size: int | None, alpha_known: bool) -> Iterator[tuple[int, str]]:
-    for each in [size] if size else range(1, LARGEST_SEARCHED_SIZE + 1):
-        yield each, "size"
-        if each % 2 == 0 and (size or alpha_known):
+    sizes = [size] if size else range(1, LARGEST_SEARCHED_SIZE + 1)
+    yield from ((each, "size") for each in sizes)
+    if size or alpha_known:  # otherwise these are the plain odd windows again
+        for each in (each for each in sizes if each % 2 == 0):
             yield each - 1, "trimmed"
+            yield each + 1, "extended"
     if not size:
         yield UINT_MAX, "size"
     elif 2 * size + 1 <= UINT_MAX:

@@ -1,27 +1,32 @@
-"""Ranks the conventions by how well each reproduces an output."""
+"""Finds the conventions that reproduce an output."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from service.analysis.conventions import Convention, conventions
+from service.analysis import blocks
+from service.analysis.comparison import Case, Progress, Tolerance
+from service.analysis.conventions import USUAL_LAYOUTS, Convention, conventions
 from service.analysis.fitting import Samples
-from service.kernels.registry import choose
 from service.spec.arrays import Array
-from service.spec.layouts import Layout, as_nchw
+from service.spec.layouts import NCHW, Layout, as_nchw, from_nchw, in_nchw_order
 from service.spec.parameters import Parameters
 
 _SAMPLE_ELEMENTS = 1 << 19
 _SAMPLE_POINTS = 1500
 _FINALISTS = 8
+# A fit holds whole images in memory, at about 100 bytes an element.
+_LARGEST_SAMPLE_TO_EXPLAIN = 1 << 21
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Beliefs(NamedTuple):
+    """The values that the user thinks the framework was given."""
+
     size: int | None = None
     alpha: float | None = None
     beta: float | None = None
@@ -31,70 +36,112 @@ class Beliefs(NamedTuple):
 class Candidate(NamedTuple):
     convention: Convention
     parameters: Parameters
-    error: float  # the largest relative error, over every element
-    beta_settled: bool
+    error: float  # over the samples while fitting; in a Verdict, the largest over every element
+    beta_settled: bool  # no other beta fits as well
 
 
 class Verdict(NamedTuple):
     ranked: list[Candidate]
-    matches: list[Candidate]  # those that fit, and that the data cannot tell from the best
-    tolerance: float
+    matches: list[Candidate]  # the candidates that fit, and that the data cannot tell from the best
 
 
 def identify(
-    x: Array, y: Array, beliefs: Beliefs, progress: Callable[[int, int], object]
+    x: Array,
+    y: Array,
+    layouts: Sequence[Layout],
+    beliefs: Beliefs,
+    tolerance: Tolerance,
+    progress: Progress,
 ) -> Verdict:
-    precision = np.finfo(min(x.dtype, y.dtype, key=lambda dtype: dtype.itemsize))
-    # Other implementations round after every step, and promise less than this one does.
-    tolerance = 5e-3 if precision.bits == 16 else 2e-5
-    with np.errstate(all="ignore"):
-        fitted = _fit_all(x, y, beliefs, float(precision.tiny), progress)
-        ranked = []
-        for _, convention, parameters, settled in fitted[:_FINALISTS]:
-            error = _largest_error(x, y, convention.layout, parameters, float(precision.tiny))
-            ranked.append(Candidate(convention, parameters, error, settled))
+    """`x` and `y` have the same axes, which one of the `layouts` names."""
+    ranked = []
+    for each in _fit(x, y, layouts, beliefs, tolerance.tiny, progress):
+        case = _case([x], y, each.convention.layout, each.parameters, tolerance)
+        ranked.append(each._replace(error=case.compare(progress).worst.error))
     best = min((each.error for each in ranked), default=math.inf)
-    limit = min(tolerance, 3 * best + float(precision.eps))
+    limit = min(tolerance.rtol, 3 * best + tolerance.eps)
     ranked.sort(key=lambda each: max(each.error, limit))  # stable: equals keep the plainest first
-    return Verdict(ranked, [each for each in ranked if each.error <= limit], tolerance)
+    return Verdict(ranked, [each for each in ranked if each.error <= limit])
 
 
-def _fit_all(
-    x: Array, y: Array, beliefs: Beliefs, tiny: float, progress: Callable[[int, int], object]
-) -> list[tuple[float, Convention, Parameters, bool]]:
-    images = np.unique(
-        np.linspace(0, len(x) - 1, min(len(x), max(1, _SAMPLE_ELEMENTS // x[0].size))).astype(int)
-    )
-    x, y = x[images].astype(np.float64), y[images].astype(np.float64)
-    log_ratios = np.log(x / y)
-    usable = np.flatnonzero(np.isfinite(log_ratios) & (np.abs(y) >= tiny))
-    if not len(usable):
-        return []
-    chosen = np.random.default_rng(0).choice(
-        usable, min(len(usable), _SAMPLE_POINTS), replace=False
-    )
-    points = np.unravel_index(chosen, x.shape)
-    summer = cache(lambda layout: _RegionSums(x, points, layout))
+def explain(
+    case: Case, layout: Layout, suspect: Sequence[int], progress: Progress
+) -> tuple[Convention, Parameters] | None:
+    """Another reading of the same size under which a mismatching output is right.
 
-    fitted, seen = [], set()
-    candidates = list(conventions(beliefs.size, beliefs.alpha is not None))
-    for done, convention in enumerate(candidates, 1):
-        progress(done, len(candidates))
-        scale = None if beliefs.alpha is None else beliefs.alpha / (convention.divisor or 1)
-        reach = convention.reach(as_nchw(x, convention.layout).shape)
-        # A size of 1 or the volume is the same sum in both layouts, and so on: keep the first.
-        in_memory = reach if convention.layout == "NCHW" else (reach[0], *reach[2:], reach[1])
-        if (key := (in_memory, convention.window, scale)) in seen:
-            continue
-        seen.add(key)
-        samples = Samples(summer(convention.layout)(reach), log_ratios[points])
-        fit = samples.roundest(convention.window, scale, beliefs.beta, beliefs.bias)
-        parameters = convention.parameters(fit.scale, fit.beta, fit.bias)
-        if max(abs(parameters.alpha), abs(parameters.bias)) < _FLOAT32_MAX:
-            settled = beliefs.beta is not None or samples.settles_beta(fit, scale, beliefs.bias)
-            fitted.append((fit.residual, convention, parameters, settled))
-    floor = 1.5 * min((each[0] for each in fitted), default=0) + 1e-8
-    return sorted(fitted, key=lambda each: max(each[0], floor))
+    If the convention's divisor is None, the output also needs another alpha, beta or bias.
+    """
+    *inputs, y = (from_nchw(each, layout) for each in (*case.inputs, case.output))
+    in_file = [suspect[NCHW.index(axis)] for axis in layout]
+    layouts = list(dict.fromkeys([layout, *USUAL_LAYOUTS[len(layout)]]))
+    given = case.parameters
+
+    def candidates() -> Iterator[tuple[Convention, Parameters]]:
+        for each in conventions(given.local_size, True, layouts):
+            yield each, each.parameters(given.alpha / (each.divisor or 1), given.beta, given.bias)
+        if len(inputs) == 1 and _some_images(y, layouts).size <= _LARGEST_SAMPLE_TO_EXPLAIN:
+            beliefs = Beliefs(size=given.local_size)
+            for fit in _fit(inputs[0], y, layouts, beliefs, case.tolerance.tiny, progress):
+                yield fit.convention, fit.parameters
+
+    for convention, parameters in candidates():
+        other = _case(inputs, y, convention.layout, parameters, case.tolerance)
+        if other.is_right(in_nchw_order(in_file, convention.layout, 0), progress):
+            return convention, parameters
+    return None
+
+
+def _case(
+    inputs: Sequence[Array], y: Array, layout: Layout, parameters: Parameters, tolerance: Tolerance
+) -> Case:
+    return Case([as_nchw(x, layout) for x in inputs], as_nchw(y, layout), parameters, tolerance)
+
+
+def _fit(
+    x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tiny: float, progress: Progress
+) -> list[Candidate]:
+    """The few conventions that best fit a sample of the elements, each with its parameters."""
+    with np.errstate(all="ignore"):
+        x, y = (blocks.read(_some_images(each, layouts), np.float64) for each in (x, y))
+        log_ratios = np.log(x / y)
+        usable = np.flatnonzero(np.isfinite(log_ratios) & (np.abs(y) >= tiny))
+        if not len(usable):
+            return []
+        chosen = np.random.default_rng(0).choice(
+            usable, min(len(usable), _SAMPLE_POINTS), replace=False
+        )
+        points = np.unravel_index(chosen, x.shape)
+        summer = cache(lambda layout: _RegionSums(x, points, layout))
+
+        fitted, seen = [], set()
+        candidates = list(conventions(beliefs.size, beliefs.alpha is not None, layouts))
+        for done, convention in enumerate(candidates, 1):
+            progress(done, len(candidates))
+            scale = None if beliefs.alpha is None else beliefs.alpha / (convention.divisor or 1)
+            reach = convention.reach(as_nchw(x, convention.layout).shape)
+            # Two conventions can sum the same elements, as the volume does in any layout.
+            by_array_axis = tuple(reach[NCHW.index(axis)] for axis in convention.layout)
+            if (key := (by_array_axis, convention.window, scale)) in seen:
+                continue
+            seen.add(key)
+            samples = Samples(summer(convention.layout)(reach), log_ratios[points])
+            fit = samples.roundest(convention.window, scale, beliefs.beta, beliefs.bias)
+            parameters = convention.parameters(fit.scale, fit.beta, fit.bias)
+            if max(abs(parameters.alpha), abs(parameters.bias)) < _FLOAT32_MAX:
+                settled = beliefs.beta is not None or samples.settles_beta(fit, scale, beliefs.bias)
+                fitted.append(Candidate(convention, parameters, fit.residual, settled))
+    floor = 1.5 * min((each.error for each in fitted), default=0) + 1e-8
+    return sorted(fitted, key=lambda each: max(each.error, floor))[:_FINALISTS]
+
+
+def _some_images(array: Array, layouts: Sequence[Layout]) -> Array:
+    """Evenly spaced images, or the whole array if no axis is surely the batch."""
+    places = {layout.find("N") for layout in layouts}
+    if len(places) > 1 or (axis := places.pop()) < 0:
+        return array
+    wanted = max(1, _SAMPLE_ELEMENTS * array.shape[axis] // array.size)
+    step = -(-array.shape[axis] // wanted)
+    return array[(slice(None),) * axis + (slice(None, None, step),)]
 
 
 class _RegionSums:
@@ -103,7 +150,8 @@ class _RegionSums:
     def __init__(self, x: Array, points: tuple[Array, ...], layout: Layout) -> None:
         squares = np.nan_to_num(as_nchw(x, layout) ** 2, posinf=0).astype(np.longdouble)
         self.table = np.pad(squares.cumsum(1).cumsum(2).cumsum(3), [(0, 0), *[(1, 0)] * 3])
-        self.points = (points[0], points[3], *points[1:3]) if layout == "NHWC" else points
+        by_axis = dict(zip(layout, points, strict=True))
+        self.points = [by_axis.get(axis, np.zeros_like(points[0])) for axis in NCHW]
 
     def __call__(self, reach: tuple[tuple[int, int], ...]) -> Array:
         bounds = [
@@ -117,23 +165,3 @@ class _RegionSums:
             math.prod(signs) * self.table[self.points[0], *at] for at, signs in corners
         )
         return total.astype(np.float64)
-
-
-def _largest_error(
-    x: Array, y: Array, layout: Layout, parameters: Parameters, tiny: float
-) -> float:
-    backend, largest = choose("numpy").backend, 0.0
-    step = max(1, _SAMPLE_ELEMENTS // x[0].size)
-    for start in range(0, len(x), step):
-        source, wanted = (
-            as_nchw(each[start : start + step], layout).astype(np.float32) for each in (x, y)
-        )
-        result = np.empty_like(source)
-        backend.compute(parameters, [source], result)
-        same = (result == wanted) | (np.isnan(result) & np.isnan(wanted))
-        errors = np.abs(result - wanted) / np.maximum(np.abs(wanted), tiny)
-        largest = max(
-            largest,
-            float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max(where=~same, initial=0)),
-        )
-    return largest

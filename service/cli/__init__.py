@@ -5,14 +5,19 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from service.cli import check, identify, run, serve
+from service.cli import check, compare, identify, run, serve, vectors
 from service.cli.terminal import UsageError
 from service.errors import LrnError
 from service.version import __version__
 
 _EXIT_CODES = (
     "exit codes: 0 success, 1 the input was refused or the work failed, 2 wrong usage, "
-    "3 identify found nothing that fits, 4 identify cannot tell the conventions apart"
+    "3 compare found a mismatch or identify found nothing that fits, "
+    "4 identify cannot tell the conventions apart"
+)
+# The extra that installs each optional package.
+_EXTRAS = {"torch": "torch"} | dict.fromkeys(
+    ["google", "matplotlib", "onnx", "onnx_ir", "safetensors"], "tools"
 )
 
 
@@ -26,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="lrn", description=description, epilog=_EXIT_CODES, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"lrn-service {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serve, run, check, identify):
+    for module in (serve, run, check, compare, identify, vectors):
         summary = module.__doc__ or ""
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],
@@ -47,6 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         print(f"lrn: error: {place}{error.strerror or error}", file=sys.stderr)
+    except ModuleNotFoundError as error:
+        if not (extra := _EXTRAS.get((error.name or "").partition(".")[0])):
+            raise
+        print(
+            f"lrn: error: {error}; install the extra `{extra}`, as lrn-service[{extra}]",
+            file=sys.stderr,
+        )
     except KeyboardInterrupt:
         return 130
     return 1

@@ -1,53 +1,51 @@
-"""Check a descriptor file, or every LRN operator of a DxDispatch model file.
+"""Check a descriptor file, or list the LRN layers of a model.
 
-Prints each one normalised, with the byte lengths that it implies.
+A model is an .onnx file, a Caffe .prototxt or a DxDispatch .json. Each descriptor is printed
+normalised, and what is printed can be given to --descriptor.
 """
 
 import argparse
 from pathlib import Path
 from typing import Any
 
-from service.cli.files import read_json
+from service.cli.descriptor_files import Operator, naming, read_operators
 from service.cli.terminal import print_json
-from service.errors import InvalidDescriptorError, LrnError, safe_repr
-from service.spec.descriptor import Descriptor, parse_either
-from service.spec.hints import folded
+from service.errors import InvalidDescriptorError, safe_repr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="a JSON file")
+    parser.add_argument("file", type=Path, help="a descriptor in JSON, or a model")
+    parser.add_argument("--layer", metavar="NAME", help="only this layer of a model")
+    parser.add_argument(
+        "--directml",
+        action="store_true",
+        help="print only DirectML's own fields, and refuse what DirectML cannot take",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    found = read_descriptors(arguments.file)
-    summaries = {name: descriptor.summary() for name, descriptor in found.items()}
-    print_json(summaries.get(None) or {"dispatchables": summaries})
+    section, operators = read_operators(arguments.file, arguments.layer)
+    entries = {}
+    for name, operator in operators.items():
+        with naming(f"{arguments.file}: {safe_repr(name)}" if section else arguments.file):
+            entries[name] = _entry(operator, arguments.directml)
+    print_json({section: entries} if section else entries[""])
     return 0
 
 
-def read_descriptors(path: Path) -> dict[str | None, Descriptor]:
-    """A model's LRN operators by name, or a bare descriptor under None."""
-    document = read_json(path)
-    dispatchables = _field(document, "dispatchables")
-    if dispatchables is None:
-        return {None: _parse(str(path), document)}
-    operators: dict[str | None, Descriptor] = {
-        name: _parse(f"{path}: dispatchable {safe_repr(name)}", each)
-        for name, each in (dispatchables.items() if isinstance(dispatchables, dict) else ())
-        if "LOCAL_RESPONSE_NORM" in str(_field(each, "type")).upper()
-    }
-    if not operators:
-        raise InvalidDescriptorError(f"{path}: no dispatchable is a local response normalization")
-    return operators
-
-
-def _field(document: Any, name: str) -> Any:
-    fields = document.items() if isinstance(document, dict) else ()
-    return next((value for key, value in fields if folded(key) == name), None)
-
-
-def _parse(place: str, document: Any) -> Descriptor:
-    try:
-        return parse_either(document)
-    except LrnError as error:
-        raise type(error)(f"{place}: {error.detail}") from None
+def _entry(operator: Operator, directml: bool) -> dict[str, Any]:
+    descriptor, layer, sized = operator
+    entry: dict[str, Any]
+    if directml:
+        if data_type := (layer or {}).get("model_data_type"):
+            raise InvalidDescriptorError(
+                f"DirectML takes FLOAT32 or FLOAT16, and the model has {safe_repr(data_type)}"
+            )
+        entry = {"descriptor": descriptor.for_directml()}
+    elif layer is None:
+        entry = descriptor.summary()
+    else:
+        entry = layer | {"descriptor": descriptor.normalised()}
+    for name in () if sized else descriptor.tensor_names:
+        del entry["descriptor"][name]["Sizes"]
+    return entry

@@ -1,77 +1,94 @@
-"""Tensor and descriptor files: mapped in bounded memory, and written all or not at all."""
+"""Files that are mapped for reading, and files that are written all or not at all."""
 
 import errno
 import mmap
 import os
 import secrets
 import shutil
+import signal
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from service.errors import InvalidTensorError, LimitExceededError
-from service.spec import jsontext
-from service.spec.arrays import Array
-from service.wire import npy
-
-# DxDispatch model files may hold their tensors' values.
-_MAX_JSON_FILE_BYTES = 256 << 20
+from service.errors import InvalidTensorError, LimitExceededError, LrnError, MalformedRequestError
 
 
-class MappedFile:
-    def __init__(self, path: Path, writable: bool = False) -> None:
-        self.name = str(path)
-        if path.exists() and not (path.is_file() or path.is_dir()):
-            raise InvalidTensorError(f"{path}: expected a regular file, found a pipe or a device")
-        with path.open("r+b" if writable else "rb") as file:
-            if not os.fstat(file.fileno()).st_size:
-                raise InvalidTensorError(f"{path}: the file is empty")
-            access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-            self.memory = mmap.mmap(file.fileno(), 0, access=access)
+def regular_file_size(path: Path) -> int:
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise InvalidTensorError(f"{path}: expected a regular file, found a pipe or a device")
+    with path.open("rb") as file:
+        if not (size := os.fstat(file.fileno()).st_size):
+            raise InvalidTensorError(f"{path}: the file is empty")
+    return size
 
-    @property
-    def is_npy(self) -> bool:
-        return self.memory[: len(npy.MAGIC)] == npy.MAGIC
 
-    def npy_array(self) -> Array:
-        start = npy.header_length(self.name, self.memory[: npy.PREFIX_BYTES])
-        header = npy.parse_header(self.name, self.memory[:start])
-        if (found := len(self.memory) - start) != header.data_bytes:
-            raise npy.wrong_length(self.name, header, found)
-        order: Any = "F" if header.fortran_order else "C"
-        return np.ndarray(header.shape, header.dtype, self.memory, start, order=order)
+def check_limit(name: object, size: int, limit: int, advice: str = "") -> None:
+    if size > limit:
+        raise LimitExceededError(f"{name}: expected at most {limit} bytes, found {size}{advice}")
 
-    def release_pages(self) -> None:
-        """Hand what has been touched back to the page cache. Nothing written is lost."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            self.memory.madvise(mmap.MADV_DONTNEED)
+
+def mapped(path: Path, writable: bool = False) -> mmap.mmap:
+    regular_file_size(path)
+    with path.open("r+b" if writable else "rb") as file:
+        return mmap.mmap(
+            file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+        )
 
 
 @contextmanager
-def written_atomically(path: Path, size: int) -> Iterator[MappedFile]:
+def parsing(name: object, kind: str) -> Iterator[None]:
+    """Turn a library's complaint about a file into one line. They raise all sorts of things."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (LrnError, ImportError):
+        raise
+    except Exception as error:
+        cause = ascii(str(error).strip().partition("\n")[0][:160] or type(error).__name__)[1:-1]
+        raise MalformedRequestError(f"{name}: cannot be read as {kind}: {cause}") from None
+
+
+@contextmanager
+def written_atomically(path: Path, size: int) -> Iterator[mmap.mmap]:
     """A file of zeros, which takes the place of `path` only if the block succeeds."""
     target = path.resolve()
     if target.exists() and not target.is_file():
         raise OSError(errno.EINVAL, "the output must be a regular file", str(path))
     temporary = target.with_name(f".lrn-{secrets.token_hex(6)}.tmp")
-    try:
+    with _exiting_on_signals():
         try:
-            _allocate(temporary, size)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        if target.exists():
-            shutil.copymode(target, temporary)
-        mapped = MappedFile(temporary, writable=True)
-        yield mapped
-        mapped.memory.flush()
-        if os.name == "nt":  # which does not rename a mapped file
-            mapped.memory.close()
-        temporary.replace(target)
+            try:
+                _allocate(temporary, size)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(path)) from None
+            memory = mapped(temporary, writable=True)
+            if target.exists():
+                shutil.copymode(target, temporary)
+            yield memory
+            memory.flush()
+            if os.name == "nt":  # Windows does not rename a mapped file
+                memory.close()
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Make the signals that end a process unwind it, so that a temporary file is removed."""
+    names = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")
+    known = (getattr(signal, name) for name in names if hasattr(signal, name))
+    # A signal that is ignored, as SIGHUP is under nohup, stays ignored.
+    fatal = [each for each in known if signal.getsignal(each) == signal.SIG_DFL]
+    for each in fatal:
+        signal.signal(each, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
     finally:
-        temporary.unlink(missing_ok=True)
+        for each in fatal:
+            signal.signal(each, signal.SIG_DFL)
 
 
 def _allocate(path: Path, size: int) -> None:
@@ -80,12 +97,3 @@ def _allocate(path: Path, size: int) -> None:
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(file.fileno(), 0, size)
         file.truncate(size)
-
-
-def read_json(path: Path) -> Any:
-    """JSON, with the comments and trailing commas that DxDispatch allows."""
-    with path.open("rb") as file:
-        data = file.read(_MAX_JSON_FILE_BYTES + 1)
-    if len(data) > _MAX_JSON_FILE_BYTES:
-        raise LimitExceededError(f"{path}: expected at most {_MAX_JSON_FILE_BYTES} bytes of JSON")
-    return jsontext.parse_text(jsontext.decode_text(data, str(path)), str(path), comments=True)

@@ -1,13 +1,12 @@
 """Apply the operator or its gradient to a file, in process or on a server.
 
-The input is a .npy file, or raw bytes that --descriptor describes; the output takes the same form.
-Files of any length go through a few images at a time. With --url, LRN_API_KEY is sent if it is set.
+The output is a .npy file, or raw bytes if the input is. Files of any length go through a block at
+a time. With --url, LRN_API_KEY is sent if it is set.
 Example: lrn run in.npy -o out.npy --preset pytorch size=5 k=2
 """
 
 import argparse
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,106 +14,87 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from service import kernels, presets
-from service.cli.check import read_descriptors
-from service.cli.files import MappedFile, written_atomically
-from service.cli.terminal import UsageError, argparse_type, progress_bar
-from service.client import Client
-from service.errors import InvalidDescriptorError
-from service.kernels.registry import BackendName
-from service.spec import arrays
-from service.spec.arrays import Array
-from service.spec.descriptor import Descriptor
-from service.spec.layouts import as_nchw
-from service.spec.parameters import OPTION_RULES, scalar, window_size
-from service.spec.tensor_descriptor import TensorDescriptor
-from service.wire import binary, npy
+import numpy as np
 
-_SLAB_BYTES = 16 << 20
+from service import kernels
+from service.analysis import blocks
+from service.cli import operation
+from service.cli.files import written_atomically
+from service.cli.tensor_files import is_archive
+from service.cli.terminal import UsageError, progress_bar
+from service.client import Client
+from service.errors import InvalidTensorError
+from service.kernels.registry import BackendName
+from service.spec.arrays import Array
+from service.spec.layouts import as_nchw
+from service.wire import npy
+
+_BLOCK_BYTES = 8 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", type=Path, help="a .npy file, or raw bytes")
+    parser.add_argument("input", help=operation.TENSOR_HELP)
     parser.add_argument("-o", "--output", type=Path, required=True, help="replaced only on success")
-    parser.add_argument(
-        "--gradient",
-        type=Path,
-        metavar="FILE",
-        help="the gradient arriving from above: compute the operator's gradient",
-    )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--url", help="a running service; by default the work is done in process")
     where.add_argument(
         "--backend", choices=get_args(BackendName), help="for work in process (default auto)"
     )
-
-    group = parser.add_argument_group("parameters, from flags, a preset or a descriptor file")
-    source = group.add_mutually_exclusive_group(required=True)
-    source.add_argument(
-        "--local-size", "--size", type=argparse_type(window_size), metavar="N", help="the window"
-    )
-    source.add_argument(
-        "--preset",
-        nargs="+",
-        metavar=("NAME", "ARGUMENT=VALUE"),
-        help=f"a framework, with its own arguments: {', '.join(presets.__all__)}",
-    )
-    source.add_argument(
-        "--descriptor", type=Path, metavar="FILE", help="a descriptor, or a model with one"
-    )
-    for name, metavar, description in (
-        ("alpha", "X", "default 0.0001"),
-        ("beta", "X", "default 0.75"),
-        ("bias", "X", "default 1"),
-        ("even_window", "SIDE", "AHEAD (default) or BEHIND"),
-        ("cross_channel_region", "REGION", "CHANNELS (default) or VOLUME"),
-        ("layout", "ORDER", "the .npy file's axes: NCHW (default) or NHWC"),
-    ):
-        group.add_argument(
-            "--" + name.replace("_", "-"),
-            type=argparse_type(OPTION_RULES[name]),
-            metavar=metavar,
-            help=description,
-        )
-    group.add_argument(
-        "--cross-channel",
-        action=argparse.BooleanOptionalAction,
-        help="sum over channels (default), or over pixels",
-    )
+    operation.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    descriptor = _only_descriptor(arguments.descriptor) if arguments.descriptor else None
-    options = _options(arguments, descriptor)
-    files = [MappedFile(path) for path in (arguments.input, arguments.gradient) if path]
-    raw = None if files[0].is_npy else descriptor
-    if descriptor and len(descriptor.inputs) > len(files):
-        raise UsageError("the descriptor is the gradient's, so --gradient is needed")
-    inputs = _raw_inputs(files, raw) if raw else _npy_inputs(files, descriptor, options)
-    first = inputs[0]
-    for file, array in zip(files, inputs, strict=True):
-        arrays.check_alike(file.name, array, first)
-    start = b"" if raw else npy.write_header(first.dtype.newbyteorder("<"), first.shape)
-
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the temporary file goes
+    if is_archive(arguments.input) and is_archive(str(arguments.output)):
+        raise UsageError(
+            f"--output: the result is a .npy file, so do not name it {arguments.output}"
+        )
+    job = operation.from_flags(arguments)
+    dtype, *others = (_working_type(each) for each in job.inputs)
+    if others and others[0] != dtype:
+        raise InvalidTensorError(
+            f"{arguments.gradient}: expected {dtype.name} like the input, "
+            f"found {job.inputs[1].dtype.name}"
+        )
     with (
         _operator(arguments) as operate,
-        written_atomically(
-            arguments.output, raw.output.length if raw else len(start) + first.nbytes
-        ) as output,
-        progress_bar("image") as report,
+        _output(arguments.output, job, dtype) as out,
+        progress_bar("block") as report,
     ):
-        output.memory[: len(start)] = start
-        out = raw.output.view(output.memory) if raw else output.npy_array()
-        step = max(1, _SLAB_BYTES // first[0].nbytes)
-        for at in range(0, len(first), step):
-            operate(
-                *(array[at : at + step] for array in inputs), out=out[at : at + step], **options
-            )
-            for file in (*files, output):
-                file.release_pages()
-            report(min(at + step, len(first)), len(first))
+        parts = blocks.cut(out, job.parameters, bool(others), _BLOCK_BYTES // dtype.itemsize)
+        for done, block in enumerate(parts, 1):
+            inputs = [_converted(each[block.box], dtype) for each in job.inputs]
+            result = operate(*inputs, **job.parameters._asdict())
+            blocks.copy(out[block.core], result[block.core_in_box])
+            report(done, len(parts))
+    if converted := sorted({each.dtype.name for each in job.inputs} - {dtype.name}):
+        print(f"lrn: {' and '.join(converted)} was computed and saved in float32", file=sys.stderr)
     return 0
+
+
+def _working_type(array: Array) -> np.dtype[Any]:
+    return np.dtype("<f2" if array.dtype.name == "float16" else "<f4")
+
+
+def _converted(array: Array, dtype: np.dtype[Any]) -> Array:
+    try:
+        with np.errstate(over="raise"):
+            return blocks.read(array, dtype)
+    except FloatingPointError:
+        raise InvalidTensorError("a float64 value is too large to compute in float32") from None
+
+
+@contextmanager
+def _output(path: Path, job: operation.Operation, dtype: np.dtype[Any]) -> Iterator[Array]:
+    """The output file as an N, C, H, W view."""
+    if job.first.is_raw and job.descriptor:
+        with written_atomically(path, job.descriptor.output.length) as memory:
+            yield job.descriptor.output.view(memory)
+        return
+    x = job.first.array
+    header = npy.write_header(dtype, x.shape)
+    with written_atomically(path, len(header) + x.size * dtype.itemsize) as memory:
+        memory[: len(header)] = header
+        yield as_nchw(np.ndarray(x.shape, dtype, memory, len(header)), job.layout)
 
 
 @contextmanager
@@ -129,50 +109,3 @@ def _operator(arguments: argparse.Namespace) -> Iterator[Callable[..., Array]]:
         raise UsageError(str(error)) from None
     with client:
         yield getattr(client, name)
-
-
-def _only_descriptor(path: Path) -> Descriptor:
-    first, *others = (found := read_descriptors(path)).values()
-    if others:
-        raise InvalidDescriptorError(f"{path}: expected one LRN operator, found {list(found)}")
-    return first
-
-
-def _options(arguments: argparse.Namespace, descriptor: Descriptor | None) -> dict[str, Any]:
-    flags = {
-        name: value for name in OPTION_RULES if (value := getattr(arguments, name)) is not None
-    }
-    if arguments.local_size:
-        return {"local_size": arguments.local_size} | flags
-    if clashing := [name for name in flags if name != "layout"]:
-        raise UsageError(f"--{clashing[0].replace('_', '-')} cannot join --preset or --descriptor")
-    return (descriptor.parameters._asdict() if descriptor else _preset(*arguments.preset)) | flags
-
-
-def _preset(name: str, *assignments: str) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    for key, equals, text in (each.partition("=") for each in assignments):
-        if not equals or key in given:
-            raise UsageError(f"--preset: expected each argument once, as name=value, found {key!r}")
-        given[key] = scalar(text)
-    try:
-        return dict(presets.from_name(name, given))
-    except TypeError as error:
-        raise UsageError(f"--preset: {error}") from None
-
-
-def _raw_inputs(files: list[MappedFile], descriptor: Descriptor) -> list[Array]:
-    tensors: list[TensorDescriptor] = [*descriptor.inputs.values(), descriptor.input_tensor]
-    for file, tensor in zip(files, tensors, strict=False):
-        binary.offsets({file.name: tensor}, len(file.memory))
-    return [tensor.view(file.memory) for file, tensor in zip(files, tensors, strict=False)]
-
-
-def _npy_inputs(
-    files: list[MappedFile], descriptor: Descriptor | None, options: dict[str, Any]
-) -> list[Array]:
-    inputs = [file.npy_array() for file in files]
-    if descriptor:
-        nchw = as_nchw(inputs[0], options.get("layout", "NCHW"))
-        arrays.check_alike(files[0].name, nchw, descriptor.input_tensor.outline(), "the descriptor")
-    return inputs

@@ -1,17 +1,15 @@
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from tests import oracle, requests
 from tests.conftest import has_gpu
 from tests.samples import STRONG, tensor
-from tests.servers import LRN, ROOT, clean_environment, free_port, running_server
+from tests.servers import LRN, ROOT, clean_environment, free_port
 
 DATA = ROOT / "tests" / "data"
 X = tensor((3, 6, 4, 5))
@@ -69,14 +67,29 @@ def test_run_with_presets(cli):
         ("run missing.npy -o y.npy --size 3", 1, "missing.npy: No such file"),
         ("run x.npy -o nowhere/y.npy --size 3", 1, "nowhere/y.npy: No such file"),
         ("run x.npy -o . --size 3", 1, "regular file"),
-        ("run doubles.npy -o y.npy --size 3", 1, "astype"),
+        ("run integers.npy -o y.npy --size 3", 1, "found 'int32'; convert it"),
+        ("run x.npy -o y.npy --size 3 --layout CHW", 1, "expected 3 dimensions"),
+        ("run x.npy -o y.npy --size 3 --layer norm1", 2, "--layer needs --descriptor"),
+        ("run x.npy -o y.npy --size 3 --gradient halves.npy", 1, "expected float32 like the input"),
+        ("run x.npz -o y.npz --size 3", 2, "the result is a .npy file"),
+        ("run huge.npy -o y.npy --size 3", 1, "too large to compute in float32"),
         ("run short.npy -o y.npy --size 3", 1, "promises 1440 bytes"),
         ("run y.npy -o y.npy --size 3", 1, "expected a .npy file"),
         (f"run x.npy -o y.npy --descriptor {DATA}/model.json", 1, "like the descriptor"),
         (f"run y.npy -o y.npy --descriptor {DATA}/model.json", 1, "expected 12 bytes"),
         ("check x.npy", 1, "x.npy: expected UTF-8"),
         (f"check {DATA}/request.json", 1, "unknown field 'descriptor'"),
-        ("identify x.npy doubles.npy", 1, "astype"),
+        (f"check {DATA}/descriptor.json --layer norm", 1, "needs a model"),
+        ("identify x.npy integers.npy", 1, "convert it"),
+        ("identify x.npy other.npy", 1, "expected the shape (3, 6, 4, 5)"),
+        ("compare x.npy x.npy", 2, "--local-size"),
+        ("compare x.npy --size 3", 2, "an input and an output"),
+        ("compare x.npy other.npy --size 3", 1, "--output-layout"),
+        ("compare x.npy x.npy --size 3 --rtol -1", 2, "at least 0"),
+        ("compare x.npy x.npy --size 3 --plot y.npy", 2, ".png"),
+        ("compare .", 1, "no folder in it has a descriptor.json"),
+        ("compare . --size 3", 2, "not for a folder"),
+        ("vectors y.npy", 1, "Not a directory"),
         ("serve --port 99999", 2, "--port"),
         ("serve --ssl-keyfile x.npy", 2, "ssl_certfile"),
         ("", 2, "COMMAND"),
@@ -84,7 +97,10 @@ def test_run_with_presets(cli):
 )
 def test_errors_are_one_line_and_lose_nothing(cli, line, code, words):
     np.save("x.npy", X)
-    np.save("doubles.npy", X.astype(float))
+    np.save("integers.npy", X.astype(np.int32))
+    np.save("halves.npy", X.astype(np.float16))
+    np.save("huge.npy", X.astype(float) * 1e300)
+    np.save("other.npy", X[:2])
     Path("short.npy").write_bytes(requests.npy(X)[:-4])
     Path("y.npy").write_text("precious")
     result = cli(line)
@@ -100,43 +116,31 @@ def test_a_failure_part_way_keeps_the_old_output(cli, small_server):
     assert len(list(Path().iterdir())) == 2
 
 
-def test_check_reads_descriptors_and_models(cli):
-    bare, model = (
-        json.loads(cli(f"check {DATA}/{name}.json")[1]) for name in ("descriptor", "model")
-    )
-    assert model == {"dispatchables": {"norm": bare}}
-    assert bare["descriptor"] == json.loads((DATA / "descriptor.json").read_text())
-
-
-@pytest.mark.parametrize("command", ["", "serve", "run", "check", "identify"])
+@pytest.mark.parametrize("command", ["", "serve", "run", "check", "compare", "identify", "vectors"])
 def test_help(cli, command):
     code, printed = cli(f"{command} --help")
     assert (code, "exit codes" in printed) == (0, True)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident pages")
-def test_a_file_of_many_times_the_limit_takes_bounded_memory_and_shows_progress(tmp_path):
-    import pty
-    import termios
-
-    image = tensor((96, 55, 55))
-    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (600, *image.shape))[:] = image
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 80))
-    with running_server(backend="numpy", max_tensor_bytes="8MiB") as server:
-        line = f"run {tmp_path}/x.npy -o {tmp_path}/y.npy {FLAGS} --url {server.url}"
-        process, peak = psutil.Popen([*LRN, *line.split()], stderr=terminal), 0
-        while True:
-            try:
-                assert process.wait(0.01) == 0
-                break
-            except psutil.TimeoutExpired:
-                peak = max(peak, process.memory_info().rss)
-    assert peak < 200e6 < (tmp_path / "x.npy").stat().st_size / 3
-    oracle.check(np.load(tmp_path / "y.npy", "r")[::299], np.stack([image] * 3), 3, **STRONG)
-    os.close(terminal)
-    assert b"/600" in os.read(screen, 1 << 16)
-    os.close(screen)
+@pytest.mark.parametrize(
+    ("package", "line", "extra"),
+    [
+        ("onnx_ir", "check x.onnx", "tools"),
+        ("google.protobuf", "check x.prototxt", "tools"),
+        ("onnx", "run x.pb -o y.npy --size 3", "tools"),
+        ("safetensors", "run x.safetensors -o y.npy --size 3", "tools"),
+        ("matplotlib", "compare x.pb x.pb --size 3 --plot p.png", "tools"),
+        ("torch", "run x.pt -o y.npy --size 3", "torch"),
+    ],
+)
+def test_a_missing_extra_is_named(cli, monkeypatch, package, line, extra):
+    for module in ("plot", "models.onnx", "models.caffe"):
+        monkeypatch.delitem(sys.modules, f"service.analysis.{module}", raising=False)
+    monkeypatch.delattr("service.analysis.plot", raising=False)
+    monkeypatch.setitem(sys.modules, package, None)
+    Path(line.split()[1]).write_text("anything")
+    code, printed = cli(line)
+    assert (code, f"install the extra `{extra}`" in printed) == (1, True), printed
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import json
+from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -14,13 +16,22 @@ def identify(cli, x, y, flags=""):
     """The exit code, the verdict's line, and the descriptor that was printed."""
     np.save("x.npy", x)
     np.save("y.npy", y.astype(x.dtype))
-    code, printed = cli(f"identify x.npy y.npy {flags}")
+    return identify_files(cli, f"x.npy y.npy {flags}")
+
+
+def identify_files(cli, arguments):
+    code, printed = cli(f"identify {arguments}")
     text, brace, rest = printed.partition("{")
     return code, text, json.loads(brace + rest) if brace else None
 
 
 @pytest.mark.parametrize(
-    "flags", ["", "--size 4", "--alpha 0.3", "--size 4 --alpha 0.3 --beta 0.6 --bias 2"]
+    "flags",
+    [
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("", "--alpha 0.3")),
+        "--size 4",
+        "--size 4 --alpha 0.3 --beta 0.6 --bias 2",
+    ],
 )
 @pytest.mark.parametrize(
     ("size", "options", "fields"),
@@ -86,10 +97,83 @@ def test_it_says_when_nothing_fits(cli):
     spoiled = oracle.lrn(X, 5, alpha=1)
     spoiled[-1, -1, -1, -1] *= 1.01
     for y in (np.tanh(X), spoiled):
-        code, text, found = identify(cli, X, y)
+        code, text, found = identify(cli, X, y, "--size 5")
         assert (code, "Nothing fits" in text, found) == (3, True, None)
+        assert text.endswith("lrn compare x.npy y.npy --size 5\n")
 
 
 def test_a_wrong_belief_is_pointed_out(cli):
     code, text, found = identify(cli, X, oracle.lrn(X, 5, alpha=1, bias=2), "--size 5 --bias 1")
     assert (code, "Without your values" in text, found["Bias"]) == (3, True, 2)
+
+
+SMALL = tensor((2, 12, 9, 10))
+RESULT = oracle.lrn(SMALL, 3, alpha=0.5, bias=2)
+NHWC = [1080, 1, 120, 12]
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "flags", "layout", "strides"),
+    [
+        (SMALL, RESULT, "", "NCHW", (None, None)),
+        (SMALL.astype(float), RESULT, "", "NCHW", (None, None)),
+        (SMALL[0], RESULT[0], "", "CHW", (None, None)),
+        (SMALL[:1], RESULT[0], "", "NCHW", (None, None)),
+        (SMALL[0].transpose(1, 2, 0), RESULT[0].transpose(1, 2, 0), "", "HWC", (NHWC, NHWC)),
+        (SMALL, RESULT.transpose(0, 2, 3, 1), "", "NCHW", (None, NHWC)),
+        (SMALL.transpose(0, 2, 3, 1), RESULT, "", "NHWC", (NHWC, None)),
+        (SMALL.T, RESULT.T, "--layout WHCN", "WHCN", ([1, 2, 24, 216],) * 2),
+        (SMALL, RESULT.T, "--output-layout WHCN", "NCHW", (None, [1, 2, 24, 216])),
+    ],
+    ids=range(9),
+)
+def test_other_types_ranks_and_axis_orders(cli, x, y, flags, layout, strides):
+    np.save("x.npy", x)
+    np.save("y.npy", y)
+    code, text, found = identify_files(cli, f"x.npy y.npy --size 3 {flags}")
+    assert (code, f"Match: {layout}, channels, window 3" in text) == (0, True), text
+    assert (found["Alpha"], found["Bias"], found["InputTensor"]["Sizes"][1:]) == (
+        0.5,
+        2,
+        [12, 9, 10],
+    )
+    assert (found["InputTensor"].get("Strides"), found["OutputTensor"].get("Strides")) == strides
+
+
+def test_a_transposed_output_of_the_same_shape(cli):
+    x = tensor((1, 8, 8, 8))
+    code, text, _ = identify(cli, x, oracle.lrn(x, 3, alpha=1).transpose(0, 2, 3, 1), "--size 3")
+    assert (code, "The output's axes are NHWC" in text) == (0, True), text
+
+
+def test_raw_bytes(cli):
+    np.save("x.npy", SMALL)
+    SMALL.transpose(0, 2, 3, 1).tofile("x.bin")
+    RESULT.astype(np.float32).tofile("y.bin")
+    fields = {"InputTensor": {"Sizes": SMALL.shape, "Strides": NHWC}, "LocalSize": 9}
+    Path("d.json").write_text(json.dumps(fields))
+    for files, strides in (("x.bin y.bin --descriptor d.json", NHWC), ("x.npy y.bin", None)):
+        code, text, found = identify_files(cli, f"{files} --size 3")
+        assert (code, found["Alpha"], found["InputTensor"].get("Strides")) == (0, 0.5, strides), (
+            text
+        )
+
+
+def test_a_bfloat16_result_fits_by_its_type_or_with_a_tolerance(cli):
+    x = SMALL.astype(ml_dtypes.bfloat16)
+    y = oracle.lrn(x, 3, alpha=0.5, bias=2).astype(x.dtype)
+    flags = "--size 3 --beta 0.75"
+    code, text, found = identify(cli, x, y, flags)
+    assert (code, found["Alpha"], found["Bias"]) == (0, 0.5, 2), text
+    code, text, _ = identify(cli, x.astype(np.float32), y, flags)
+    assert (code, "rounded to bfloat16. If so, give --rtol 0.04" in text) == (3, True), text
+    assert identify(cli, x.astype(np.float32), y, f"{flags} --rtol 0.04")[::2] == (0, found)
+
+
+@pytest.mark.parametrize(("divisor", "framework"), [(1, "Chainer on a CPU"), (4, "ncnn")])
+def test_an_even_size_that_is_one_longer(cli, divisor, framework):
+    y = oracle.lrn(SMALL, 5, alpha=0.3 * 5 / divisor)
+    code, text, found = identify(cli, SMALL, y, "--size 4 --alpha 0.3")
+    assert (code, found["LocalSize"]) == (0, 5), text
+    assert "(even size, plus one)" in text
+    assert text.splitlines()[1].endswith(f"[{framework}]")

@@ -1,0 +1,89 @@
+"""Goes through N, C, H, W arrays a block at a time, so that a mapped file of any size fits."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from service.kernels.plan import axis_reach
+from service.spec.arrays import Array, memory_order
+from service.spec.parameters import Parameters
+
+Box = tuple[slice, ...]
+
+_MAPPED_BYTES = 16 << 20  # how much of a file may be resident at once
+_MIN_CORE_PER_HALO = 4  # bounds the share of work that is done twice
+
+
+class Block(NamedTuple):
+    core: Box  # the results that this block gives
+    box: Box  # the inputs that they depend on: the core and a halo round it
+    core_in_box: Box
+
+
+def cut(array: Array, parameters: Parameters, gradient: bool, elements: int) -> list[Block]:
+    """Blocks of about `elements` each. The axes that are slowest in memory are cut first."""
+    halos = _halos(array.shape, parameters, gradient)
+    steps = list(array.shape)
+    for axis in memory_order(array):
+        fitting = elements * steps[axis] // math.prod(steps)
+        steps[axis] = min(steps[axis], max(1, fitting, _MIN_CORE_PER_HALO * sum(halos[axis])))
+    starts = product(*(range(0, end, step) for end, step in zip(array.shape, steps, strict=True)))
+    return [_block(start, steps, halos) for start in starts]
+
+
+def around(
+    index: Sequence[int], shape: Sequence[int], parameters: Parameters, gradient: bool
+) -> Block:
+    """The block whose core is one element."""
+    return _block(index, [1] * 4, _halos(shape, parameters, gradient))
+
+
+def _halos(shape: Sequence[int], parameters: Parameters, gradient: bool) -> list[tuple[int, int]]:
+    reaches = [axis_reach(parameters, axis, length) for axis, length in enumerate(shape)]
+    # A gradient depends on its neighbours' windows too.
+    return [(sum(each), sum(each)) for each in reaches] if gradient else reaches
+
+
+def _block(starts: Sequence[int], steps: Sequence[int], halos: list[tuple[int, int]]) -> Block:
+    slices = []
+    for start, step, (before, after) in zip(starts, steps, halos, strict=True):
+        low, stop = max(start - before, 0), start + step
+        slices.append(
+            (slice(start, stop), slice(low, stop + after), slice(start - low, stop - low))
+        )
+    return Block(*zip(*slices, strict=True))
+
+
+def read(source: Array, dtype: Any) -> Array:
+    """A copy in memory, with its axes in the same order there."""
+    result = np.empty_like(source, dtype)
+    copy(result, source)
+    return result
+
+
+def copy(destination: Array, source: Array) -> None:
+    """Assign, where one of the two may lie in a mapped file, and leave no page of it resident."""
+    mapped = source if _mapping(source) else destination
+    if not (memory := _mapping(mapped)):
+        destination[...] = source
+        return
+    spans = [(length - 1) * step for length, step in zip(mapped.shape, mapped.strides, strict=True)]
+    if sum(spans) > _MAPPED_BYTES:
+        axis = spans.index(max(spans))
+        halves = (np.array_split(each, 2, axis) for each in (destination, source))
+        for pair in zip(*halves, strict=True):
+            copy(*pair)
+        return
+    destination[...] = source
+    if hasattr(mmap, "MADV_DONTNEED"):
+        memory.madvise(mmap.MADV_DONTNEED)  # the page cache keeps what was written
+
+
+def _mapping(array: Any) -> mmap.mmap | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, mmap.mmap) else None

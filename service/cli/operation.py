@@ -1,0 +1,154 @@
+"""What `run` and `compare` share: the flags that give parameters, and the inputs that they name."""
+
+import argparse
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from service import presets
+from service.cli.descriptor_files import Operator, read_operator
+from service.cli.tensor_files import Tensor, read_tensor
+from service.cli.terminal import UsageError, argparse_type
+from service.errors import InvalidTensorError
+from service.spec.arrays import Array
+from service.spec.descriptor import Descriptor
+from service.spec.layouts import Layout
+from service.spec.parameters import OPTION_RULES, Parameters, from_arguments, scalar, window_size
+
+TENSOR_HELP = ".npy, .npz, .pt, .safetensors, .pb or raw bytes; FILE:NAME picks one of several"
+# The arguments that `add_arguments` adds.
+FLAGS = ("gradient", "local_size", "preset", "descriptor", "layer", *OPTION_RULES)
+
+
+class Operation(NamedTuple):
+    parameters: Parameters
+    layout: Layout  # of the files that are not raw bytes
+    first: Tensor
+    inputs: list[Array]  # the input and any gradient, as N, C, H, W views
+    descriptor: Descriptor | None  # if it describes these very tensors
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gradient",
+        metavar="FILE",
+        help="the gradient arriving from above, for the operator's gradient",
+    )
+    group = parser.add_argument_group("parameters, from flags, a preset or a descriptor file")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument(
+        "--local-size", "--size", type=argparse_type(window_size), metavar="N", help="the window"
+    )
+    source.add_argument(
+        "--preset",
+        nargs="+",
+        metavar=("NAME", "ARGUMENT=VALUE"),
+        help=f"a framework, with its own arguments: {', '.join(presets.__all__)}",
+    )
+    source.add_argument(
+        "--descriptor",
+        type=Path,
+        metavar="FILE",
+        help="a descriptor, or an ONNX, Caffe or DxDispatch model",
+    )
+    group.add_argument("--layer", metavar="NAME", help="which of the model's LRN layers")
+    for name, metavar, description in (
+        ("alpha", "X", "default 0.0001"),
+        ("beta", "X", "default 0.75"),
+        ("bias", "X", "default 1"),
+        ("even_window", "SIDE", "AHEAD (default) or BEHIND"),
+        ("cross_channel_region", "REGION", "CHANNELS (default) or VOLUME"),
+        ("layout", "AXES", "the files' axes, such as NHWC or CHW (default NCHW)"),
+    ):
+        group.add_argument(
+            "--" + name.replace("_", "-"),
+            type=argparse_type(OPTION_RULES[name]),
+            metavar=metavar,
+            help=description,
+        )
+    group.add_argument(
+        "--cross-channel",
+        action=argparse.BooleanOptionalAction,
+        help="sum over channels (default), or over pixels",
+    )
+
+
+def named_operator(arguments: argparse.Namespace) -> Operator | None:
+    """The operator that --descriptor and --layer name."""
+    if arguments.descriptor:
+        return read_operator(arguments.descriptor, arguments.layer)
+    if arguments.layer is not None:
+        raise UsageError("--layer needs --descriptor MODEL")
+    return None
+
+
+def from_flags(arguments: argparse.Namespace) -> Operation:
+    operator = named_operator(arguments)
+    options = _options(arguments, operator)
+    parameters, layout = from_arguments(options.pop("local_size"), options)
+    return from_files(arguments.input, arguments.gradient, parameters, layout, operator)
+
+
+def from_files(
+    x: str, gradient: str | None, parameters: Parameters, layout: Layout, operator: Operator | None
+) -> Operation:
+    if operator and len(operator.descriptor.inputs) > 1 and not gradient:
+        raise UsageError("the descriptor is the gradient's, so --gradient is needed")
+    descriptor = operator.descriptor if operator and operator.sized else None
+    first = read_tensor(x, descriptor.input_tensor if descriptor else None)
+    inputs = [first.nchw(layout)]
+    if operator and descriptor and not first.is_raw:
+        _check_against(first.name, inputs[0], operator)
+        descriptor = descriptor if operator.layer is None else None
+    if gradient:
+        second = read_tensor(gradient, descriptor.tensors[-2] if descriptor else None, first)
+        inputs.append(second.nchw(layout))
+        check_sizes(second.name, inputs[1], inputs[0].shape, "the input")
+    return Operation(parameters, layout, first, inputs, descriptor)
+
+
+def check_sizes(
+    name: str, array: Array, sizes: tuple[int, ...], model: str, advice: str = ""
+) -> None:
+    if array.shape != sizes:
+        raise InvalidTensorError(
+            f"{name}: expected N, C, H, W to be {sizes} like {model}, found {array.shape}{advice}"
+        )
+
+
+def _check_against(name: str, x: Array, operator: Operator) -> None:
+    tensor, advice = operator.descriptor.input_tensor, "; --layout names other axis orders"
+    if operator.layer is not None:  # a model may be run with any batch, image size or type
+        sizes = (len(x), tensor.sizes[1], *x.shape[2:])
+        check_sizes(name, x, sizes, "the layer", advice)
+        return
+    check_sizes(name, x, tensor.sizes, "the descriptor", advice)
+    if x.dtype.name in ("float32", "float16") and x.dtype.name != tensor.dtype.name:
+        raise InvalidTensorError(
+            f"{name}: expected {tensor.dtype.name} like the descriptor, found {x.dtype.name}"
+        )
+
+
+def _options(arguments: argparse.Namespace, operator: Operator | None) -> dict[str, Any]:
+    flags = {
+        name: value for name in OPTION_RULES if (value := getattr(arguments, name)) is not None
+    }
+    if arguments.local_size:
+        return {"local_size": arguments.local_size} | flags
+    if not operator and not arguments.preset:
+        raise UsageError("one of the arguments --local-size, --preset and --descriptor is required")
+    if clashing := [name for name in flags if name != "layout"]:
+        raise UsageError(f"--{clashing[0].replace('_', '-')} cannot join --preset or --descriptor")
+    given = operator.descriptor.parameters._asdict() if operator else _preset(*arguments.preset)
+    return given | flags
+
+
+def _preset(name: str, *assignments: str) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for key, equals, text in (each.partition("=") for each in assignments):
+        if not equals or key in given:
+            raise UsageError(f"--preset: expected each argument once, as name=value, found {key!r}")
+        given[key] = scalar(text)
+    try:
+        return dict(presets.from_name(name, given))
+    except TypeError as error:
+        raise UsageError(f"--preset: {error}") from None

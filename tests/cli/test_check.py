@@ -1,0 +1,217 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from tests import oracle
+from tests.samples import tensor
+from tests.servers import ROOT
+
+DATA = ROOT / "tests" / "data"
+CAFFE_MODELS = ROOT.parent / "shared" / "models"
+ONNX_MODELS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+PLAIN = {"InputTensor": {"Sizes": [1, 3, 1, 1]}, "LocalSize": 2}
+
+
+def layers(cli, path):
+    """Each layer's sizes, LocalSize, Alpha, Beta, Bias and CrossChannel."""
+    code, printed = cli(f"check {path}")
+    assert code == 0, printed
+    Path("printed.json").write_text(printed)
+    assert cli("check printed.json") == (0, printed)
+    found = {name: each["descriptor"] for name, each in json.loads(printed)["layers"].items()}
+    scalars = ("LocalSize", "Alpha", "Beta", "Bias", "CrossChannel")
+    return {
+        name: (each["InputTensor"].get("Sizes"), *map(each.get, scalars))
+        for name, each in found.items()
+    }
+
+
+def save_onnx(text):
+    header = '<ir_version: 10, opset_import: ["" : 22, "local" : 1]>'
+    onnx.save(onnx.parser.parse_model(header + text), "m.onnx")
+
+
+def test_descriptors_dxdispatch_models_and_its_own_output(cli):
+    bare, model = (cli(f"check {DATA}/{name}.json")[1] for name in ("descriptor", "model"))
+    assert json.loads(model) == {"dispatchables": {"norm": json.loads(bare)}}
+    assert json.loads(bare)["descriptor"] == json.loads((DATA / "descriptor.json").read_text())
+    for printed in (bare, model):
+        Path("printed.json").write_text(printed)
+        assert cli("check printed.json") == (0, printed)
+
+
+def test_directml_gets_only_its_own_fields(cli):
+    Path("d.json").write_text(json.dumps(PLAIN | {"LocalSize": 3, "EvenWindow": "BEHIND"}))
+    printed = cli("check d.json --directml")[1]
+    names = "InputTensor OutputTensor LocalSize Alpha Beta Bias CrossChannel"
+    assert {key: " ".join(value) for key, value in json.loads(printed).items()} == {
+        "descriptor": names
+    }
+    Path("d.json").write_text(printed)
+    assert cli("check d.json --directml") == (0, printed)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"EvenWindow": "BEHIND"}, "extra element AHEAD"),
+        ({"CrossChannelRegion": "VOLUME"}, "no VOLUME"),
+        (
+            {"InputTensor": {"DataType": 2, "Sizes": [1, 3, 1, 1], "TotalTensorSizeInBytes": 6}},
+            "InputTensor: DirectML needs a TotalTensorSizeInBytes that is a multiple of 4",
+        ),
+        ({"InputTensor": {"Sizes": [2, 2**16, 2**8, 2**8]}}, f"elements, found {2**33}"),
+        ({"OutputTensor": {"Strides": [0, 2**31, 0, 0]}}, "OutputTensor: DirectML takes at most"),
+    ],
+)
+def test_what_directml_cannot_take(cli, fields, words):
+    Path("d.json").write_text(json.dumps(PLAIN | fields))
+    assert cli("check d.json")[0] == 0
+    code, printed = cli("check d.json --directml")
+    assert (code, words in printed) == (1, True), printed
+
+
+@pytest.mark.parametrize(
+    ("model", "sizes", "parameters"),
+    [
+        ("bvlc_alexnet", [[1, 96, 54, 54], [1, 256, 26, 26]], (5, 1e-4, 0.75, 1, True)),
+        ("inception_v1", [[1, 64, 55, 55], [1, 192, 55, 55]], (5, 1e-4, 0.75, 1, True)),
+        ("zfnet512", [[1, 96, 109, 109], [1, 256, 25, 25]], (5, 5e-4, 0.75, 2, True)),
+    ],
+)
+def test_onnxs_own_models(cli, model, sizes, parameters):
+    found = layers(cli, ONNX_MODELS / f"light_{model}.onnx")
+    assert list(found.values()) == [(each, *parameters) for each in sizes]
+
+
+def test_onnx_layers_in_subgraphs_and_functions(cli):
+    save_onnx("""
+        main (float[1, 8, 4, 6] x, bool c) => (z) {
+            y = local.block <n = 3> (x)
+            z = If (c) <
+                then_branch = yes () => (a) { a = local.block <n = 7, a = 0.5> (y) },
+                else_branch = no () => (b) { b = LRN <size = 4, bias = 2.0> (y) }>
+        }
+        <domain: "local", opset_import: ["" : 13]>
+        block <n, a: float = 0.25> (i) => (o) {
+            t = Transpose <perm = [0, 1, 3, 2]> (i)
+            [norm] o = LRN <size: int = @n, alpha: float = @a> (t)
+        }""")
+    assert list(layers(cli, "m.onnx").values()) == [
+        ([1, 8, 6, 4], 3, 0.25, 0.75, 1, True),
+        ([1, 8, 4, 6], 7, 0.5, 0.75, 1, True),
+        ([1, 8, 6, 4], 4, 1e-4, 0.75, 2, True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("declared", "described"),
+    [
+        ("float16[2, 8, 4, 6]", {"DataType": "FLOAT16", "Sizes": [2, 8, 4, 6]}),
+        ("float[batch, 8, 4, 6]", {"DataType": "FLOAT32"}),
+        ("float[]", {"DataType": "FLOAT32"}),
+        ("float[2, 8, 6]", {"DataType": "FLOAT32", "Sizes": [2, 8, 1, 6]}),
+        ("float[2, 8, 3, 4, 6]", {"DataType": "FLOAT32", "Sizes": [2, 8, 12, 6]}),
+        ("double[2, 8, 4, 6]", {"DataType": "FLOAT32", "Sizes": [2, 8, 4, 6]}),
+    ],
+)
+def test_onnx_types_and_sizes(cli, declared, described):
+    save_onnx(f"main ({declared} x) => (y) {{ y = LRN <size = 3> (x) }}")
+    assert list(layers(cli, "m.onnx")) == ["y"]
+    entry = json.loads(cli("check m.onnx")[1])["layers"]["y"]
+    assert (entry["input"], entry["descriptor"]["OutputTensor"]) == ("x", described)
+    assert cli("check m.onnx --directml")[0] == declared.startswith("double")
+
+
+def test_external_weights_are_not_opened(cli):
+    save_onnx("main (float[1, 3, 9, 9] x) => (y) { c = Conv (x, w)  y = LRN <size = 3> (c) }")
+    model = onnx.load("m.onnx")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(tensor((4, 3, 2, 2)), "w"))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    Path("weights").unlink()
+    assert layers(cli, "m.onnx")["y"][0] == [1, 4, 8, 8]
+
+
+def test_caffe_in_both_syntaxes(cli):
+    expected = {
+        "norm1": ([2, 8, 20, 18], 5, 1e-4, 0.75, 2, True),
+        "norm2": ([2, 12, 6, 5], 3, 0.25, 0.75, 1, False),
+    }
+    assert layers(cli, DATA / "model.prototxt") == expected
+    lines = (DATA / "model.prototxt").read_text().splitlines()
+    old = "\r\n".join(['input: "data"', *(f"input_dim: {n}" for n in (2, 3, 41, 37)), *lines[3:]])
+    for kind in ("Convolution", "ReLU", "LRN", "Pooling", "Concat"):
+        old = old.replace(f'"{kind}"', kind.upper())
+    Path("old.prototxt").write_text(old.replace("layer {", "layers {"), "utf-8-sig")
+    assert layers(cli, "old.prototxt") == expected
+
+
+def test_caffes_defaults_repeated_names_and_unknown_sizes(cli):
+    norm = 'layer { name: "n" type: "LRN" bottom: "b" top: "c" }'
+    Path("m.prototxt").write_bytes(
+        b'# caf\xe9\ninput: "a" input_shape { dim: 1 dim: 3 dim: 8 dim: 8 }\n'
+        b'layer { type: "Custom" bottom: "a" top: "b" custom_param { mode: ODD } }'
+        + 2
+        * norm.encode()
+    )
+    assert layers(cli, "m.prototxt") == dict.fromkeys(["n", "n#2"], (None, 5, 1, 0.75, 1, True))
+
+
+@pytest.mark.skipif(not CAFFE_MODELS.is_dir(), reason="needs ../shared/models")
+@pytest.mark.parametrize(
+    ("model", "sizes", "parameters"),
+    [
+        ("old_alexnet", [[10, 96, 55, 55], [10, 256, 27, 27]], (5, 1e-4, 0.75, 1, True)),
+        ("new_googlenet", [[10, 64, 56, 56], [10, 192, 56, 56]], (5, 1e-4, 0.75, 1, True)),
+        ("new_cifar10_within", [[1, 32, 16, 16], [1, 32, 8, 8]], (3, 5e-5 / 3, 0.75, 1, False)),
+    ],
+)
+def test_caffes_own_models(cli, model, sizes, parameters):
+    found = list(layers(cli, CAFFE_MODELS / f"caffe_{model}.prototxt").values())
+    assert [each[0] for each in found] == sizes
+    assert [each[1:] for each in found] == [pytest.approx(parameters)] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("m.prototxt", 'layer { type: "LRN" lrn_param { local_sise: 3 } }', "local_sise"),
+        ("m.prototxt", 'layer { type: "LRN"\n lrn_param { beta: 0,75 } }', "75"),
+        ("m.prototxt", 'layer { type: "LRN"\n lrn_param { k: 1 k: 2 } }', "line 2"),
+        ("m.prototxt", 'layer { type: "LRN" lrn_param { norm_region: BOTH } }', "BOTH"),
+        ("m.prototxt", 'layer { name: "n" type: "LRN" lrn_param { local_size: 4 } }', "'n': local"),
+        ("m.prototxt", 'layer { type: "LRN"', "cannot be read"),
+        ("m.prototxt", 'layers { layer { type: "lrn" } }', "upgrade_net_proto_text"),
+        ("m.prototxt", "a {" * 5000, "cannot be read"),
+        ("m.prototxt", " " * (5 << 20), "at most"),
+        ("m.prototxt", "base_lr: 0.01", "no layer is"),
+        ("m.onnx", "version 1\noid sha256:0\n", "cannot be read as a .onnx model"),
+        ("m.onnx", "", "empty"),
+        ("m.caffemodel", "\n\x07AlexNet", "must end in .onnx or .prototxt"),
+    ],
+    ids=range(13),
+)
+def test_a_bad_model_gets_one_line(cli, name, text, words):
+    Path(name).write_text(text)
+    code, printed = cli(f"check {name}")
+    assert (code, name in printed, words in printed) == (1, True, True), printed
+
+
+def test_one_layer_goes_to_run_and_compare(cli):
+    model = f"--descriptor {DATA}/model.prototxt"
+    x = tensor((1, 12, 7, 7))
+    np.save("x.npy", x)
+    assert cli(f"run x.npy -o y.npy {model} --layer norm2 --backend numpy") == (0, "")
+    oracle.check(np.load("y.npy"), x, 3, alpha=0.25, cross_channel=False)
+    Path("norm2.json").write_text(cli(f"check {DATA}/model.prototxt --layer norm2")[1])
+    assert cli("compare x.npy y.npy --descriptor norm2.json")[0] == 0
+    for flags, words in (
+        ("", "choose one of 'norm1', 'norm2' with --layer"),
+        ("--layer norm3", "'norm3' is not one of 'norm1', 'norm2'"),
+        ("--layer norm1", "(1, 8, 7, 7) like the layer"),
+    ):
+        code, printed = cli(f"compare x.npy y.npy {model} {flags}")
+        assert (code, words in printed) == (1, True), printed

@@ -1,0 +1,202 @@
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from service.analysis import blocks, comparison, reference
+from service.spec.parameters import Parameters
+from tests import oracle
+from tests.samples import REGIONS, STRONG, tensor
+
+X, G = (tensor((2, 96, 6, 7), seed=seed) for seed in (0, 1))
+RIGHT = oracle.lrn(X, 5, **STRONG).astype(np.float32)
+FLAGS = "--size 5 --alpha 2.5 --bias 1.5"
+
+
+def compare(cli, y, flags=FLAGS, x=X):
+    np.save("x.npy", x)
+    np.save("y.npy", y)
+    return cli(f"compare x.npy y.npy {flags}")
+
+
+def changed(index, value):
+    y = RIGHT.copy()
+    y[index] = value
+    return y
+
+
+def divided_by_the_count_at_the_edges():
+    y = RIGHT.copy()
+    for channel, count in ((0, 3), (1, 4), (94, 4), (95, 3)):
+        y[:, channel] = oracle.lrn(X, 5, **STRONG | {"alpha": 2.5 * 5 / count})[:, channel]
+    return y
+
+
+def in_tiles_without_a_halo():
+    tiles = [oracle.lrn(each, 5, **STRONG) for each in np.split(X, 3, axis=1)]
+    return np.concatenate(tiles, axis=1).astype(np.float32)
+
+
+def without_the_last_channel_in_any_sum():
+    x = X.copy()
+    x[:, -1] = 0
+    return changed(np.s_[:, :-1], oracle.lrn(x, 5, **STRONG)[:, :-1])
+
+
+@pytest.mark.parametrize(
+    ("y", "lines"),
+    [
+        (changed(np.s_[:, -1], 0), ["Where: all images; channel 95; all rows;", "84 zero"]),
+        (without_the_last_channel_in_any_sum(), ["; channels 93-94; "]),
+        (divided_by_the_count_at_the_edges(), ["; channels 0-1 and 94-95; "]),
+        (in_tiles_without_a_halo(), ["; channels 30-33 and 62-65; "]),
+        (
+            changed(np.s_[1, 95, 4:], 0),
+            ["14 of 8,064", "Where: image 1; channel 95; rows 4-5; all columns"],
+        ),
+        (
+            changed((1, 40, 2, 3), np.nan),
+            [
+                "1 of 8,064",
+                "image 1, channel 40, row 2, column 3: expected " + str(RIGHT[1, 40, 2, 3])[:7],
+                "found nan\nWhere: image 1; channel 40; row 2; column 3\n",
+                "1 NaN or infinite",
+            ],
+        ),
+        (changed(np.s_[:, ::2], 1), ["channels 0, 2, 4, 6, 8, 10, 12, 14 and 40 more"]),
+    ],
+    ids=["unwritten channel", "dropped channel", "edge divisor", "halo", "tail", "NaN", "many"],
+)
+def test_it_shows_where_a_kernel_is_wrong(cli, y, lines):
+    code, printed = compare(cli, y)
+    assert code == 3
+    for line in (*lines, "No other convention"):
+        assert line in printed
+
+
+def test_json(cli):
+    code, printed = compare(cli, changed((1, 40, 2, slice(3, 5)), [9, np.inf]), f"{FLAGS} --json")
+    assert code == 3
+    assert json.loads(printed, parse_constant=pytest.fail) == {
+        "elements": 8064,
+        "mismatches": 2,
+        "worst": {
+            "index": [1, 40, 2, 4],
+            "expected": pytest.approx(RIGHT[1, 40, 2, 4]),
+            "actual": "Infinity",
+        },
+        "axes": {"N": [1], "C": [40], "H": [2], "W": [3, 4]},
+    }
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rtol"), [("f8", 2e-5), (">f4", 2e-5), ("f2", 5e-3), (ml_dtypes.bfloat16, 4e-2)]
+)
+def test_the_default_tolerance_follows_the_type(cli, dtype, rtol):
+    x = X.astype(dtype)
+    y = oracle.lrn(x, 5, **STRONG)
+    assert compare(cli, (y * (1 + 0.7 * rtol)).astype(dtype), x=x)[0] == 0
+    assert compare(cli, (y * (1 + 1.3 * rtol)).astype(dtype), f"{FLAGS} --json", x)[0] == 3
+
+
+def test_tolerances(cli):
+    y = changed((0, 0, 0, 0), RIGHT[0, 0, 0, 0] + 0.01)
+    relative = abs(0.01 / RIGHT[0, 0, 0, 0])
+    for flag, enough in (("--atol", 0.01), ("--rtol", relative)):
+        codes = [compare(cli, y, f"{FLAGS} --json {flag} {enough * k}")[0] for k in (0.98, 1.02)]
+        assert codes == [3, 0]
+
+
+def test_nan_and_overflow_match_only_themselves(cli):
+    x = np.array([1, np.nan, 6e4, 1], np.float16).reshape(1, 4, 1, 1)
+    flags = "--size 1 --alpha 0 --beta 1 --bias 0.5 --json"
+    for y, wrong in (([2, np.nan, np.inf, 2], []), ([np.inf, 0, -np.inf, np.nan], [0, 1, 2, 3])):
+        printed = compare(cli, np.array(y, x.dtype).reshape(x.shape), flags, x)[1]
+        assert json.loads(printed)["axes"]["C"] == wrong
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+@pytest.mark.parametrize(
+    ("actual", "words"),
+    [
+        ({"even_window": "BEHIND"}, "extra element behind, alpha / 4  [PyTorch]"),
+        ({"alpha": 2.5 * 4}, "alpha undivided"),
+        ({"alpha": 2.5 / 4, "cross_channel": False}, "spatial, window 4, extra element ahead"),
+    ],
+)
+def test_another_convention_is_named_with_flags_that_match(cli, gradient, actual, words):
+    np.save("g.npy", G)
+    operate = (lambda x, *a, **k: oracle.lrn_grad(x, G, *a, **k)) if gradient else oracle.lrn
+    y = operate(X, 4, **STRONG | actual).astype(np.float32)
+    extra = "--gradient g.npy" * gradient
+    code, printed = compare(cli, y, f"--size 4 --alpha 2.5 --bias 1.5 {extra}")
+    assert (code, "Another convention" in printed, words in printed) == (3, True, True), printed
+    assert compare(cli, y, f"{printed.partition('It matches with')[2]} {extra}")[0] == 0
+
+
+def test_other_parameters_and_another_layout_are_found(cli):
+    printed = compare(cli, RIGHT, "--size 5 --alpha 2.5")[1]
+    assert "Other parameters explain it" in printed
+    assert printed.endswith("--size 5 --alpha 2.5 --beta 0.75 --bias 1.5\n")
+    printed = compare(cli, RIGHT.transpose(0, 2, 3, 1), x=X.transpose(0, 2, 3, 1))[1]
+    assert printed.endswith("--layout NHWC\n")
+
+
+def test_indices_are_in_nchw_order_whatever_the_layouts(cli):
+    y = changed((1, 40, 2, 3), 0).transpose(0, 2, 3, 1)
+    flags = f"{FLAGS} --json --layout HWCN --output-layout NHWC"
+    result = json.loads(compare(cli, y, flags, X.transpose(2, 3, 1, 0))[1])
+    assert (result["mismatches"], result["worst"]["index"]) == (1, [1, 40, 2, 3])
+
+
+def test_the_plot_colours_only_what_is_wrong(cli):
+    from matplotlib.image import imread
+
+    def coloured(y):
+        compare(cli, y, f"{FLAGS} --json --plot p.png")
+        maps = imread("p.png")[:, :1200, :3]  # without the colour bar
+        return (np.ptp(maps, axis=2) > 0.1).mean()
+
+    assert coloured(RIGHT) == 0 < coloured(changed((1, 40, 2, 3), np.nan)) < 0.05
+    assert coloured(RIGHT * 1.01) > 0.5
+    assert sorted(map(str, Path().iterdir())) == ["p.png", "x.npy", "y.npy"]
+
+
+@settings(max_examples=120)
+@given(
+    shape=st.tuples(st.integers(1, 2), *[st.integers(1, 23)] * 3),
+    size=st.sampled_from([1, 2, 3, 4, 7, 2**32 - 1]),
+    region=st.sampled_from(list(REGIONS.values())),
+    side=st.sampled_from(["AHEAD", "BEHIND"]),
+    gradient=st.booleans(),
+    order=st.sampled_from("CF"),
+)
+def test_blocks_of_the_reference_join_into_the_oracles_result(
+    shape, size, region, side, gradient, order
+):
+    options = STRONG | region | {"even_window": side}
+    inputs = [tensor(shape, seed=seed).copy(order) for seed in range(1 + gradient)]
+    parameters, joined = Parameters(size, **options), np.zeros(shape)
+    for block in blocks.cut(inputs[0], parameters, gradient, 600):
+        result, _ = reference.evaluate([each[block.box] for each in inputs], parameters)
+        joined[block.core] += result[block.core_in_box]
+    expected = (oracle.lrn_grad if gradient else oracle.lrn)(*inputs, size, **options)
+    np.testing.assert_allclose(joined, expected, rtol=1e-12, atol=1e-13)
+
+
+def test_small_blocks_give_the_same_findings(monkeypatch):
+    x = tensor((1, 600, 3, 4))
+    y = oracle.lrn(x, 5, **STRONG)
+    y[0, 300:320, 1] *= 1.1
+    y[0, 599, 2, 3] = 1e3
+    case = comparison.Case([x], y, Parameters(5, **STRONG), comparison.Tolerance.of([x]))
+    whole = case.compare(lambda *_: None, with_maps=True)
+    monkeypatch.setattr(comparison, "_BLOCK_ELEMENTS", 50)
+    pieces = case.compare(lambda *_: None, with_maps=True)
+    assert (pieces.mismatches, pieces.worst.position) == (81, (0, 599, 2, 3))
+    np.testing.assert_equal(vars(pieces), vars(whole))
+    assert np.unique(np.nonzero(whole.maps[1, 2] > 0.01)[0]).tolist() == [*range(128, 137), 255]

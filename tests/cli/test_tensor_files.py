@@ -1,0 +1,161 @@
+import json
+import pickle
+import zipfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from service.cli import main, tensor_files
+from tests import oracle
+from tests.samples import STRONG, tensor
+
+X = tensor((2, 6, 4, 5))
+FLAGS = "--size 3 --alpha 2.5 --bias 1.5"
+
+
+def save_npz(path, x):
+    np.savez_compressed(path, **{"other": np.zeros(3), "conv1/out:0": x})
+
+
+def save_safetensors(path, x):
+    from safetensors.numpy import save_file
+
+    save_file({"other": np.zeros(3), "conv1/out:0": x}, path)
+
+
+def save_pb(path, x):
+    import onnx
+
+    onnx.save_tensor(onnx.numpy_helper.from_array(x, "conv1/out:0"), path)
+
+
+def save_pt(path, x):
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(x.astype(float)).to(getattr(torch, x.dtype.name))
+    x = x.to(memory_format=torch.channels_last).requires_grad_()
+    torch.save({"epoch": 3, "other": [torch.zeros(3)], "conv1/out:0": x}, path)
+
+
+SAVERS = {"npz": save_npz, "safetensors": save_safetensors, "pb": save_pb, "pt": save_pt}
+
+
+def saved(suffix, x):
+    """The argument that names x in a new file."""
+    SAVERS.get(suffix, np.save)(f"x.{suffix}", x)
+    return f"x.{suffix}" + ":conv1/out:0" * (suffix in SAVERS)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.float64, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("suffix", ["npy", *SAVERS])
+def test_every_format_and_type(cli, capsys, suffix, dtype):
+    x = X.astype(dtype)
+    name, converted = saved(suffix, x), dtype not in (np.float32, np.float16)
+    assert main(f"run {name} -o y.npy {FLAGS} --backend numpy".split()) == 0
+    note = f"lrn: {x.dtype.name} was computed and saved in float32\n"
+    assert capsys.readouterr() == ("", note * converted)
+    oracle.check(np.load("y.npy"), x.astype(np.float32) if converted else x, 3, **STRONG)
+    assert cli(f"compare {name} y.npy {FLAGS}")[0] == 0
+
+
+@pytest.mark.parametrize("suffix", SAVERS)
+def test_a_wrong_name_lists_the_right_ones(cli, suffix):
+    saved(suffix, X)
+    code, printed = cli(f"identify x.{suffix}:conv2 y.npy")
+    assert (code, "'conv1/out:0'" in printed, "'conv2' is not one" in printed) == (1, True, True)
+    if suffix != "pb":
+        assert f"choose one as x.{suffix}:NAME" in cli(f"identify x.{suffix} y.npy")[1]
+
+
+def test_a_file_with_one_tensor_needs_no_name(cli):
+    torch = pytest.importorskip("torch")
+    np.savez("x.npz", X)
+    save_pb("x.pb", X)
+    torch.save(torch.from_numpy(X), "X.PTH", _use_new_zipfile_serialization=False)
+    torch.save({"a": [1, {"b": torch.from_numpy(X)}]}, "x.pt")
+    for name in ("x.npz", "x.pb", "X.PTH", "x.pt", "x.pt:a.1.b"):
+        np.testing.assert_array_equal(tensor_files.read_tensor(name).array, X)
+
+
+@pytest.mark.parametrize("suffix", ["npy", *SAVERS])
+def test_a_damaged_file_gets_one_line(cli, suffix):
+    name, path = saved(suffix, X), Path(f"x.{suffix}")
+    data, noise = path.read_bytes(), np.random.default_rng(0).bytes(300)
+    cut_short = (data[:length] for length in (0, 1, 9, 40, len(data) // 2, len(data) - 1))
+    for damaged in (*cut_short, noise, data[:12] + noise, b"version 1\noid sha256:0\n"):
+        path.write_bytes(damaged)
+        code, printed = cli(f"compare {name} {name} {FLAGS}")
+        assert (code, f"x.{suffix}" in printed) == (1, True), printed
+
+
+@pytest.mark.parametrize("suffix", SAVERS)
+def test_an_oversized_file_is_refused(cli, monkeypatch, suffix):
+    name = saved(suffix, X)
+    monkeypatch.setattr(tensor_files, "_MAX_UNPACKED_BYTES", X.nbytes - 1)
+    code, printed = cli(f"run {name} -o y.npy {FLAGS}")
+    assert (code, "at most 959 bytes" in printed) == (1, True), printed
+
+
+def test_a_small_pytorch_file_with_a_huge_view_is_refused(cli):
+    torch = pytest.importorskip("torch")
+    torch.save(torch.ones(1).expand(2**10, 2**10, 2**10, 2**10), "x.pt")
+    assert "at most" in cli(f"run x.pt -o y.npy {FLAGS}")[1]
+
+
+class MakesAFile:
+    def __reduce__(self):
+        return open, ("ran", "w")
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.pt", "plain.pt"])
+def test_no_file_runs_code(cli, name):
+    objects = np.array([MakesAFile()], object)
+    np.save("x.npy", objects)
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        archive.write("x.npy")
+    if name.endswith(".pt"):
+        pytest.importorskip("torch").save({"x": MakesAFile()}, "x.pt")
+        Path("plain.pt").write_bytes(pickle.dumps(MakesAFile()))
+    code, printed = cli(f"run {name} -o y.npy {FLAGS}")
+    assert (code, Path("ran").exists()) == (1, False)
+    assert "never loaded" in printed or "running its code" in printed
+
+
+def test_an_onnx_tensor_opens_no_other_file(cli):
+    import onnx
+
+    X.tofile("values")
+    proto = onnx.numpy_helper.from_array(X)
+    onnx.external_data_helper.set_external_data(proto, "values")
+    proto.ClearField("raw_data")
+    onnx.save_tensor(proto, "x.pb")
+    assert "in another file" in cli(f"run x.pb -o y.npy {FLAGS}")[1]
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "HWCN", "CHW", "HWC", "NCW", "C"])
+def test_any_axis_order(cli, layout):
+    def arranged(array):
+        kept = "".join(axis for axis in "NCHW" if axis in layout)
+        picked = array[tuple(slice(None) if axis in layout else 0 for axis in "NCHW")]
+        return picked.transpose([kept.index(axis) for axis in layout])
+
+    np.save("x.npy", arranged(X))
+    assert cli(f"run x.npy -o y.npy {FLAGS} --layout {layout} --backend numpy") == (0, "")
+    oracle.assert_close(np.load("y.npy"), arranged(oracle.lrn(X, 3, **STRONG)))
+    assert cli(f"compare x.npy y.npy {FLAGS} --layout {layout}")[0] == 0
+
+
+def test_compare_takes_raw_bytes(cli):
+    y = oracle.lrn(X, 3, **STRONG).astype(np.float32)
+    np.save("x.npy", X)
+    X.tofile("x.bin")
+    y.tofile("y.bin")
+    y.transpose(0, 2, 3, 1).tofile("nhwc.bin")
+    tensors = {"InputTensor": {"Sizes": X.shape}, "OutputTensor": {"Strides": [120, 1, 30, 6]}}
+    Path("d.json").write_text(json.dumps(tensors | {"LocalSize": 3, "Alpha": 2.5, "Bias": 1.5}))
+    assert cli(f"compare x.npy y.bin {FLAGS}")[0] == 0
+    assert cli("compare x.bin nhwc.bin --descriptor d.json")[0] == 0
+    assert cli("compare x.npy nhwc.bin --descriptor d.json")[0] == 0
+    assert cli("compare x.bin y.bin --descriptor d.json --json")[0] == 3
+    assert "raw bytes with a --descriptor" in cli(f"compare x.bin y.bin {FLAGS}")[1]

@@ -1,0 +1,210 @@
+"""The conformance suite: right implementations pass it, and wrong ones do not."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from service import kernels
+from service.analysis.comparison import Case, Tolerance
+from service.cli import main
+from service.spec.descriptor import parse_either
+from tests import oracle
+
+
+@pytest.fixture(scope="module")
+def suite(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vectors")
+    assert main(["vectors", str(folder)]) == 0
+    return folder
+
+
+def cases(folder):
+    """Each case's folder, inputs and parameters."""
+    for path in sorted(folder.glob("*/descriptor.json")):
+        parameters = parse_either(json.loads(path.read_text())).parameters
+        inputs = [np.load(each) for each in sorted(path.parent.glob("input*.npy"))]
+        yield path.parent, inputs, parameters
+
+
+def failures(folder, implementation, prefix=""):
+    """The names of the cases that it gets wrong, one by one."""
+    for path, inputs, parameters in cases(folder):
+        if path.name.startswith(prefix):
+            with np.errstate(all="ignore"):
+                output = implementation(inputs, parameters).astype(inputs[0].dtype)
+            case = Case(inputs, output, parameters, Tolerance.of(inputs))
+            if case.compare(lambda *_: None).mismatches:
+                yield path.name
+
+
+def plain(inputs, parameters, bug=None):
+    """An implementation as someone might write it, with one of the usual bugs."""
+    size, alpha, beta, bias, across = parameters[:5]
+    narrow = inputs[0].dtype
+    x, *gradient = (each.astype(float) for each in inputs)
+    axes = {"last axis": [3], "rows only": [2]}.get(bug) if across == (bug == "last axis") else None
+    axes = axes or ([1] if across else [2, 3])
+    behind, ahead = (size - 1) // 2, size // 2
+    behind, ahead = {
+        "even window behind": (ahead, behind),
+        "even window one longer": (ahead, ahead),
+        "size as a radius": (size, size),
+    }.get(bug, (behind, ahead))
+
+    def sums(values, behind, ahead):
+        for axis in axes:
+            lines = np.moveaxis(values, axis, -1)
+            at, length = np.arange(lines.shape[-1]), lines.shape[-1]
+            if bug == "running sum":
+                padded = np.pad(lines, [(0, 0)] * 3 + [(behind + 1, ahead)]).astype(np.float32)
+                totals = np.nan_to_num(padded).cumsum(-1, dtype=float).astype(np.float32)
+                total = totals[..., behind + ahead + 1 :] - totals[..., :length]
+            else:
+                total = 0
+                for source in (at + offset for offset in range(-behind, ahead + 1)):
+                    inside = (source >= 0) & (source < length)
+                    inside = {
+                        "edges wrap": True,
+                        "last element left out": inside & (source < length - 1),
+                        "tiles without a halo": inside & (source // 64 == at // 64),
+                    }.get(bug, inside)
+                    total = total + np.where(inside, lines[..., source % length], 0)
+            values = np.moveaxis(total, -1, axis)
+        return values
+
+    squares = x * x
+    if bug in ("squares overflow", "squares underflow"):
+        lost = squares > 1 if bug == "squares overflow" else squares < 1e-5
+        squares = np.where(lost & (np.abs(np.log10(squares)) > 4), squares.astype(narrow), squares)
+    if bug == "divisor counts the elements":
+        size = sums(np.ones_like(x), behind, ahead)
+    scale = alpha / {"no divisor": 1, "divisor is the area": size ** len(axes)}.get(bug, size)
+    beta = 0.75 if bug == "beta is always 0.75" else beta
+    d = (int(bias) if bug == "bias cut to a whole number" else bias) + scale * sums(
+        squares, behind, ahead
+    )
+    result = (gradient or [x])[0] / d**beta
+    if gradient:
+        reach = (behind, ahead) if bug == "window not mirrored" else (ahead, behind)
+        if bug == "divides by the input":
+            result = result * x / x
+        factor = 1 if bug == "factor of 2 left out" else 2
+        result = result - factor * scale * beta * x * sums(result * x / d, *reach)
+    if bug == "first image only":
+        result[1:] = 0
+    if bug == "tail unwritten":
+        result.flat[result.size // 4 * 4 :] = 0
+    return np.nan_to_num(result) if bug == "NaN becomes zero" else result
+
+
+BUGS = [
+    "even window behind",
+    "even window one longer",
+    "size as a radius",
+    "edges wrap",
+    "last element left out",
+    "tiles without a halo",
+    "no divisor",
+    "divisor counts the elements",
+    "divisor is the area",
+    "last axis",
+    "rows only",
+    "squares overflow",
+    "squares underflow",
+    "running sum",
+    "beta is always 0.75",
+    "bias cut to a whole number",
+    "first image only",
+    "tail unwritten",
+    "NaN becomes zero",
+]
+GRADIENT_BUGS = ["window not mirrored", "factor of 2 left out", "divides by the input"]
+
+
+def test_the_implementation_passes_without_a_bug(suite):
+    assert list(failures(suite, plain)) == []
+
+
+@pytest.mark.parametrize("bug", BUGS + GRADIENT_BUGS)
+def test_each_bug_shows_in_both_types_and_both_directions(suite, bug):
+    for direction in ["gradient"] + ["forward"] * (bug in BUGS):
+        for data_type in ("float32", "float16"):
+            prefix = f"{direction}-{data_type}"
+            assert any(failures(suite, lambda *each: plain(*each, bug), prefix)), prefix
+
+
+@pytest.mark.slow
+def test_every_back_end_passes(suite, backend):
+    def ours(inputs, parameters):
+        operate = kernels.lrn_grad if len(inputs) > 1 else kernels.lrn
+        return operate(*inputs, **parameters._asdict(), backend=backend)
+
+    assert list(failures(suite, ours)) == []
+
+
+def test_the_expected_files_hold_the_oracles_results(suite):
+    for path, (x, *gradient), parameters in cases(suite):
+        expected = np.load(path / "expected.npy")
+        oracle.check(expected, x, g=next(iter(gradient), None), **parameters._asdict())
+        assert np.isfinite(expected).all() != path.name.endswith("-nan")
+
+
+def test_a_seed_gives_the_same_small_suite_and_overwrites_no_other(cli, suite):
+    def contents(folder):
+        return {each.relative_to(folder): each.read_bytes() for each in folder.glob("**/*.*y")}
+
+    assert cli("vectors same --seed 0")[0] == cli("vectors same")[0] == 0
+    code, printed = cli("vectors same --seed 1")
+    assert (code, "choose another folder" in printed) == (1, True)
+    assert contents(Path("same")) == contents(suite)
+    assert 1e6 < sum(map(len, contents(suite).values())) < 5e6
+
+
+def test_compare_judges_a_folder(cli, suite):
+    shutil.copytree(suite, "v")
+    for path in Path("v").glob("*/expected.npy"):
+        shutil.copy(path, path.with_name("output.npy"))
+    assert cli("compare v") == (0, "108 passed, 0 failed, 0 missing\n")
+
+    Path("v/forward-float16-channels-size1/output.npy").unlink()
+    assert cli("compare v")[0] == 3
+    Path("v/forward-float16-channels-size2/output.npy").write_text("nothing")
+    for path, inputs, parameters in cases(Path("v")):
+        if path.name.endswith("float32-spatial-size3"):
+            np.save(path / "output.npy", plain(inputs, parameters, "divisor is the area"))
+    code, printed = cli("compare v")
+    assert (code, printed.splitlines()[-1]) == (3, "104 passed, 3 failed, 1 missing")
+    assert printed.count("explains it: NCHW, spatial, window 3, alpha / 9") == 2
+    results = json.loads(cli("compare v --json")[1])["cases"]
+    assert results["forward-float32-spatial-size3"]["mismatches"] > 500
+    assert results["forward-float16-channels-size1"] == {"error": "it has no output.npy"}
+
+
+def test_the_dxdispatch_model_writes_every_output(cli, suite):
+    """Follows the model's commands as DxDispatch's guide describes them."""
+    shutil.copytree(suite, "v")
+    model, buffers = json.loads(Path("v/dxdispatch.json").read_text()), {}
+    for name, resource in model["resources"].items():
+        values = resource["initialValues"]
+        if "sourcePath" in values:
+            buffers[name] = np.load(Path("v", values["sourcePath"])).ravel()
+        else:
+            dtype = resource["initialValuesDataType"].lower()
+            buffers[name] = np.full(values["valueCount"], values["value"], dtype)
+        assert buffers[name].nbytes % 4 == 0  # or padding would be written too
+    for command in model["commands"]:
+        if command["type"] == "dispatch":
+            descriptor = parse_either(model["dispatchables"][command["dispatchable"]])
+            *inputs, output = (
+                buffers[command["bindings"][name]].reshape(descriptor.output.sizes)
+                for name in descriptor.tensor_names
+            )
+            output[...] = plain(inputs, descriptor.parameters)
+        else:
+            result = buffers[command["resource"]].reshape(command["dimensions"])
+            np.save(Path("v", command["targetPath"]), result)
+    assert cli("compare v") == (0, "108 passed, 0 failed, 0 missing\n")
+    assert cli("check v/dxdispatch.json --directml")[0] == 0
