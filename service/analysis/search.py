@@ -10,7 +10,12 @@ import numpy as np
 
 from service.analysis import blocks
 from service.analysis.comparison import Case, Progress, Tolerance
-from service.analysis.conventions import USUAL_LAYOUTS, Convention, conventions
+from service.analysis.conventions import (
+    LARGEST_SEARCHED_SIZE,
+    USUAL_LAYOUTS,
+    Convention,
+    conventions,
+)
 from service.analysis.fitting import Samples
 from service.spec.arrays import Array
 from service.spec.layouts import NCHW, Layout, as_nchw, from_nchw, in_nchw_order
@@ -19,8 +24,7 @@ from service.spec.parameters import Parameters
 _SAMPLE_ELEMENTS = 1 << 19
 _SAMPLE_POINTS = 1500
 _FINALISTS = 8
-# A fit holds whole images in memory, at about 100 bytes an element.
-_LARGEST_SAMPLE_TO_EXPLAIN = 1 << 21
+_LARGEST_IMAGE = 1 << 21  # a fit takes about 100 bytes an element, so larger images are cropped
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -79,7 +83,7 @@ def explain(
     def candidates() -> Iterator[tuple[Convention, Parameters]]:
         for each in conventions(given.local_size, True, layouts):
             yield each, each.parameters(given.alpha / (each.divisor or 1), given.beta, given.bias)
-        if len(inputs) == 1 and _some_images(y, layouts).size <= _LARGEST_SAMPLE_TO_EXPLAIN:
+        if len(inputs) == 1:
             beliefs = Beliefs(size=given.local_size)
             for fit in _fit(inputs[0], y, layouts, beliefs, case.tolerance.tiny, progress):
                 yield fit.convention, fit.parameters
@@ -102,8 +106,10 @@ def _fit(
 ) -> list[Candidate]:
     """The few conventions that best fit a sample of the elements, each with its parameters."""
     with np.errstate(all="ignore"):
-        x, y = (blocks.read(_some_images(each, layouts), np.float64) for each in (x, y))
-        log_ratios = np.log(x / y)
+        box, inner = _sample(x.shape, layouts, beliefs.size or LARGEST_SEARCHED_SIZE)
+        x, y = (blocks.read(each[box], np.float64) for each in (x, y))
+        log_ratios = np.full(x.shape, np.nan)
+        log_ratios[inner] = np.log(x[inner] / y[inner])
         usable = np.flatnonzero(np.isfinite(log_ratios) & (np.abs(y) >= tiny))
         if not len(usable):
             return []
@@ -134,14 +140,23 @@ def _fit(
     return sorted(fitted, key=lambda each: max(each.error, floor))[:_FINALISTS]
 
 
-def _some_images(array: Array, layouts: Sequence[Layout]) -> Array:
-    """Evenly spaced images, or the whole array if no axis is surely the batch."""
-    places = {layout.find("N") for layout in layouts}
-    if len(places) > 1 or (axis := places.pop()) < 0:
-        return array
-    wanted = max(1, _SAMPLE_ELEMENTS * array.shape[axis] // array.size)
-    step = -(-array.shape[axis] // wanted)
-    return array[(slice(None),) * axis + (slice(None, None, step),)]
+def _sample(
+    shape: tuple[int, ...], layouts: Sequence[Layout], reach: int
+) -> tuple[blocks.Box, blocks.Box]:
+    """Evenly spaced images, cropped if need be; and in those, where no window meets the crop."""
+    steps, sizes = [1] * len(shape), list(shape)
+    batch, *others = {layout.find("N") for layout in layouts}
+    if batch >= 0 and not others:
+        wanted = max(1, _SAMPLE_ELEMENTS * shape[batch] // math.prod(shape))
+        steps[batch] = -(-shape[batch] // wanted)
+        sizes[batch] = -(-shape[batch] // steps[batch])
+    inner = list(sizes)
+    while math.prod(sizes) > _LARGEST_IMAGE:
+        longest = sizes.index(max(sizes))
+        sizes[longest] //= 2
+        inner[longest] = max(1, sizes[longest] - reach)
+    box = tuple(slice(0, size * step, step) for size, step in zip(sizes, steps, strict=True))
+    return box, tuple(map(slice, inner))
 
 
 class _RegionSums:

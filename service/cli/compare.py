@@ -22,6 +22,7 @@ from service.spec.layouts import NCHW, Layout, parse_layout
 
 MISMATCH = 3
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_WEAK_MATCH = "Alpha 0 would match too, so these inputs do not test the window. Use larger values."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,8 +63,9 @@ def execute(arguments: argparse.Namespace) -> int:
         plot.draw(comparison, reports.headline(comparison), picture, arguments.plot.suffix[1:])
         with written_atomically(arguments.plot, len(picture.getvalue())) as memory:
             memory[:] = picture.getvalue()
-    if comparison.mismatches and not arguments.json:
-        print(*_causes(case, comparison, NCHW if job.first.is_raw else job.layout), sep="\n")
+    if not arguments.json:
+        for line in _remarks(case, comparison, NCHW if job.first.is_raw else job.layout):
+            print(line)
     return MISMATCH if comparison.mismatches else 0
 
 
@@ -76,9 +78,15 @@ def _case(job: operation.Operation, path: str, arguments: argparse.Namespace) ->
     return Case(job.inputs, output, job.parameters, tolerance)
 
 
-def _causes(case: Case, comparison: Comparison, layout: Layout) -> list[str]:
+def _remarks(case: Case, comparison: Comparison, layout: Layout) -> list[str]:
+    """What may have caused a mismatch, or why a match proves little."""
+    suspect = comparison.worst.position
     with progress_bar("step") as report:
-        found = explain(case, layout, comparison.worst.position, report)
+        if not comparison.mismatches:
+            without_sums = case._replace(parameters=case.parameters._replace(alpha=0))
+            weak = case.parameters.alpha and without_sums.is_right(suspect, report)
+            return [_WEAK_MATCH] if weak else []
+        found = explain(case, layout, suspect, report)
     if found:
         return reports.explanation(*found)
     lines = ["No other convention with this size explains it."]
@@ -133,5 +141,5 @@ def _judge_case(folder: Path, arguments: argparse.Namespace) -> tuple[dict[str, 
     comparison = case.compare(lambda *_: None)
     lines = []
     if comparison.mismatches and not arguments.json:
-        lines = reports.as_text(comparison) + _causes(case, comparison, NCHW)
+        lines = reports.as_text(comparison) + _remarks(case, comparison, NCHW)
     return reports.as_json(comparison), lines

@@ -198,4 +198,4 @@ def _compare_advice(arguments: argparse.Namespace) -> str:
     for name in (*source, "layout", "output_layout"):
         if (value := getattr(arguments, name)) is not None or name == "size":
             command += [f"--{name.replace('_', '-')}", "N" if value is None else str(value)]
-    return f"To see where it is wrong, give the parameters you expect to: {shlex.join(command)}"
+    return f"With the parameters that you expect, this shows where: {shlex.join(command)}"

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from pydantic.alias_generators import to_pascal
 
 from service.errors import safe_repr
-from service.spec.arrays import Array
+from service.spec.arrays import Array, overlaps_itself
 from service.spec.data_types import DataType
 from service.spec.fields import respelled
 from service.spec.hints import folded
@@ -18,8 +18,6 @@ from service.spec.parameters import UINT_MAX, one_of, whole_number
 
 DataTypeName = Literal["FLOAT32", "FLOAT16"]
 Flag = Literal["NONE", "OWNED_BY_DML"]
-
-_OVERLAP_WORK = 10_000  # steps of NumPy's solver: about a millisecond
 
 
 def _enum(choices: Any, prefix: str, first: int) -> Callable[[Any], Any]:
@@ -181,12 +179,4 @@ class TensorDescriptor(DirectMLModel):
         """Raises numpy.exceptions.TooHardError if finding out would take too long."""
         if self.strides is None or self.packed_bytes > self.extent:
             return self.strides is not None
-        rest = self.outline()
-        while rest.ndim:
-            # Two elements that collide first differ on some axis; shift one of them to 0 there.
-            if np.shares_memory(rest[:1], rest[1:], max_work=_OVERLAP_WORK):  # type: ignore[arg-type]
-                return True
-            if rest.ndim == 1:
-                break
-            rest = rest[0]
-        return False
+        return overlaps_itself(self.outline())

@@ -103,6 +103,13 @@ def test_the_default_tolerance_follows_the_type(cli, dtype, rtol):
     assert compare(cli, (y * (1 + 1.3 * rtol)).astype(dtype), f"{FLAGS} --json", x)[0] == 3
 
 
+def test_a_match_that_tests_no_window_says_so(cli):
+    for scale, weak in ((0.01, True), (10, False)):
+        x = X * np.float32(scale)
+        code, printed = compare(cli, oracle.lrn(x, 5), "--size 5", x)
+        assert (code, printed[:6], "do not test the window" in printed) == (0, "Match:", weak)
+
+
 def test_tolerances(cli):
     y = changed((0, 0, 0, 0), RIGHT[0, 0, 0, 0] + 0.01)
     relative = abs(0.01 / RIGHT[0, 0, 0, 0])

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from benchmarks import peers
+from service.analysis import search
 from tests import oracle
-from tests.samples import photograph_activations, tensor
+from tests.samples import REGIONS, photograph_activations, tensor
 
 X = tensor((2, 24, 23, 25))
 
@@ -177,3 +178,16 @@ def test_an_even_size_that_is_one_longer(cli, divisor, framework):
     assert (code, found["LocalSize"]) == (0, 5), text
     assert "(even size, plus one)" in text
     assert text.splitlines()[1].endswith(f"[{framework}]")
+
+
+@pytest.mark.parametrize("region", REGIONS)
+def test_a_large_image_is_fitted_on_a_crop(cli, monkeypatch, region):
+    monkeypatch.setattr(search, "_LARGEST_IMAGE", 4000)
+    y = oracle.lrn(X[:1], 5, alpha=0.5, bias=2, **REGIONS[region])
+    code, text, found = identify(cli, X[:1], y, "--size 5")
+    assert (code, found["Alpha"], found["Bias"], f"Match: NCHW, {region}" in text) == (
+        0,
+        0.5,
+        2,
+        True,
+    )

@@ -14,16 +14,19 @@ from service.spec.descriptor import parse_either
 from tests import oracle
 
 
-@pytest.fixture(scope="module")
-def suite(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vectors")
+def written(folder):
     assert main(["vectors", str(folder)]) == 0
     return folder
 
 
-def cases(folder):
+@pytest.fixture(scope="module")
+def suite(tmp_path_factory):
+    return written(tmp_path_factory.mktemp("vectors"))
+
+
+def cases(folder, prefix=""):
     """Each case's folder, inputs and parameters."""
-    for path in sorted(folder.glob("*/descriptor.json")):
+    for path in sorted(folder.glob(f"{prefix}*/descriptor.json")):
         parameters = parse_either(json.loads(path.read_text())).parameters
         inputs = [np.load(each) for each in sorted(path.parent.glob("input*.npy"))]
         yield path.parent, inputs, parameters
@@ -31,22 +34,22 @@ def cases(folder):
 
 def failures(folder, implementation, prefix=""):
     """The names of the cases that it gets wrong, one by one."""
-    for path, inputs, parameters in cases(folder):
-        if path.name.startswith(prefix):
-            with np.errstate(all="ignore"):
-                output = implementation(inputs, parameters).astype(inputs[0].dtype)
-            case = Case(inputs, output, parameters, Tolerance.of(inputs))
-            if case.compare(lambda *_: None).mismatches:
-                yield path.name
+    for path, inputs, parameters in cases(folder, prefix):
+        with np.errstate(all="ignore"):
+            output = implementation(inputs, parameters).astype(inputs[0].dtype)
+        case = Case(inputs, output, parameters, Tolerance.of(inputs))
+        if case.compare(lambda *_: None).mismatches:
+            yield path.name
 
 
 def plain(inputs, parameters, bug=None):
     """An implementation as someone might write it, with one of the usual bugs."""
     size, alpha, beta, bias, across = parameters[:5]
-    narrow = inputs[0].dtype
+    narrow = np.finfo(inputs[0].dtype)
     x, *gradient = (each.astype(float) for each in inputs)
-    axes = {"last axis": [3], "rows only": [2]}.get(bug) if across == (bug == "last axis") else None
-    axes = axes or ([1] if across else [2, 3])
+    channel_axes = [3] if bug == "last axis" else [1]
+    spatial_axes = [2] if bug == "rows only" else [2, 3]
+    axes = channel_axes if across else spatial_axes
     behind, ahead = (size - 1) // 2, size // 2
     behind, ahead = {
         "even window behind": (ahead, behind),
@@ -59,9 +62,10 @@ def plain(inputs, parameters, bug=None):
             lines = np.moveaxis(values, axis, -1)
             at, length = np.arange(lines.shape[-1]), lines.shape[-1]
             if bug == "running sum":
-                padded = np.pad(lines, [(0, 0)] * 3 + [(behind + 1, ahead)]).astype(np.float32)
-                totals = np.nan_to_num(padded).cumsum(-1, dtype=float).astype(np.float32)
-                total = totals[..., behind + ahead + 1 :] - totals[..., :length]
+                padded = np.pad(lines, [(0, 0)] * 3 + [(behind + ahead + 1,) * 2])
+                entering = padded[..., behind + ahead + 1 :].astype(np.float32)
+                steps = entering - padded[..., : entering.shape[-1]].astype(np.float32)
+                total = steps.cumsum(-1)[..., ahead : ahead + length]
             else:
                 total = 0
                 for source in (at + offset for offset in range(-behind, ahead + 1)):
@@ -76,9 +80,10 @@ def plain(inputs, parameters, bug=None):
         return values
 
     squares = x * x
-    if bug in ("squares overflow", "squares underflow"):
-        lost = squares > 1 if bug == "squares overflow" else squares < 1e-5
-        squares = np.where(lost & (np.abs(np.log10(squares)) > 4), squares.astype(narrow), squares)
+    if bug == "squares overflow":
+        squares[squares > narrow.max] = np.inf
+    if bug == "squares underflow":
+        squares[squares < narrow.tiny] = 0
     if bug == "divisor counts the elements":
         size = sums(np.ones_like(x), behind, ahead)
     scale = alpha / {"no divisor": 1, "divisor is the area": size ** len(axes)}.get(bug, size)
@@ -121,6 +126,8 @@ BUGS = [
     "tail unwritten",
     "NaN becomes zero",
 ]
+# These would also fail cases that were made for something else.
+MEANT_FOR = {"running sum": "-channels-outliers", "squares overflow": "-channels-overflow"}
 GRADIENT_BUGS = ["window not mirrored", "factor of 2 left out", "divides by the input"]
 
 
@@ -132,7 +139,7 @@ def test_the_implementation_passes_without_a_bug(suite):
 def test_each_bug_shows_in_both_types_and_both_directions(suite, bug):
     for direction in ["gradient"] + ["forward"] * (bug in BUGS):
         for data_type in ("float32", "float16"):
-            prefix = f"{direction}-{data_type}"
+            prefix = f"{direction}-{data_type}{MEANT_FOR.get(bug, '')}"
             assert any(failures(suite, lambda *each: plain(*each, bug), prefix)), prefix
 
 

@@ -1,4 +1,6 @@
-"""The presets, the gradient and `lrn identify` against the frameworks themselves."""
+"""The presets, the gradient and the commands against the frameworks themselves."""
+
+import json
 
 import numpy as np
 import pytest
@@ -7,7 +9,9 @@ from benchmarks import peers
 from service import Client, errors, presets
 from service.kernels import lrn, lrn_grad
 from tests import oracle
+from tests.cli.test_check import DATA, layers
 from tests.cli.test_identify import identify
+from tests.cli.test_vectors import cases, written
 from tests.samples import STRONG, tensor
 
 # Their imports warn of their own deprecations.
@@ -68,8 +72,8 @@ def test_cpu_tensors_come_back_as_tensors(server):
             oracle.check(result.numpy(), X, 3, **STRONG)
             out = torch.empty(X.shape)
             oracle.check(operate(x, 3, out=out, **STRONG).numpy(), X, 3, **STRONG)
-            with pytest.raises(errors.InvalidTensorError, match="float32 or float16"):
-                operate(x.bfloat16(), 3)
+        with pytest.raises(errors.InvalidTensorError, match="float32 or float16"):
+            client.lrn(x.bfloat16(), 3)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +95,7 @@ def test_openvino(axes, size):
     assert_same(presets.openvino(**arguments), peers.openvino(X.shape, **arguments)(X))
 
 
-def test_where_openvinos_cpu_plugin_leaves_its_specification():
+def test_where_openvinos_cpu_plugin_differs():
     """It cuts bias to a whole number, and takes axes [1, 2, 3] for [2, 3]. The docs say so."""
     actual = peers.openvino(X.shape, [1, 2, 3], 3, 2.5, 0.6, 1.9)(X)
     assert_same(presets.openvino([2, 3], 2.5, 0.6, 1, 3), actual)
@@ -142,3 +146,62 @@ def test_identify_on_real_outputs(cli, make, flags, framework, unlike):
     code, text, _ = identify(cli, X, make()(X), flags)
     best = text.splitlines()[1]
     assert (code, framework in best, unlike in best) == (0, True, False), text
+
+
+def test_a_caffe_models_sizes_are_those_that_opencv_infers(cli):
+    import cv2
+
+    network = cv2.dnn.readNetFromCaffe(str(DATA / "model.prototxt"))
+    for name, shape in (("conv1", (8, 3, 5, 5)), ("conv2", (4, 8, 3, 1))):
+        network.getLayer(name).blobs = [tensor(shape)]
+    _, inputs, _ = network.getLayersShapes([(2, 3, 41, 37)])
+    for name, (sizes, *_) in layers(cli, DATA / "model.prototxt").items():
+        assert np.ravel(inputs[network.getLayerId(name)]).tolist() == sizes
+
+
+def on_onnx_runtime(inputs, parameters):
+    import onnxruntime
+    from onnx import helper
+
+    (x,), (size, *values) = inputs, parameters[:4]
+    data_type = helper.np_dtype_to_tensor_dtype(x.dtype)
+    ends = ([helper.make_tensor_value_info(name, data_type, x.shape)] for name in "xy")
+    attributes = dict(zip(("alpha", "beta", "bias"), map(float, values), strict=True))
+    graph = helper.make_graph(
+        [helper.make_node("LRN", "x", "y", size=size, **attributes)], "lrn", *ends
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})[0]
+
+
+def on_pytorch(inputs, parameters):
+    import torch
+
+    x = torch.tensor(inputs[0], requires_grad=True)
+    y = torch.nn.functional.local_response_norm(x, *parameters[:4])
+    if len(inputs) == 1:
+        return y.detach().numpy()
+    y.backward(torch.tensor(inputs[1]))
+    return x.grad.numpy()
+
+
+@pytest.mark.parametrize(
+    ("implementation", "prefix", "failing"),
+    [
+        (on_onnx_runtime, "forward-float32", ["nan", "outliers", "overflow", "underflow"]),
+        (on_onnx_runtime, "forward-float16", ["nan", "outliers"]),
+        (on_pytorch, "forward-float32", ["overflow", "underflow"]),
+        (on_pytorch, "gradient-float32", ["overflow", "underflow"]),
+    ],
+)
+def test_the_vectors_give_the_results_in_the_manual(
+    cli, tmp_path, capsys, implementation, prefix, failing
+):
+    for path, inputs, parameters in cases(written(tmp_path), f"{prefix}-channels"):
+        if parameters.local_size % 2:
+            np.save(path / "output.npy", implementation(inputs, parameters))
+    capsys.readouterr()
+    results = json.loads(cli("compare . --json")[1])["cases"]
+    judged = {name: each["mismatches"] for name, each in results.items() if "error" not in each}
+    assert len(judged) == 17
+    assert [name.rpartition("-")[2] for name, wrong in judged.items() if wrong] == failing
