@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from service.errors import InvalidTensorError
-from service.kernels.calls import has_own_dispatch
 from service.kernels.pytorch import operators
 from service.spec.layouts import check_rank
 from service.spec.parameters import (
@@ -63,6 +62,8 @@ def lrn(input: Tensor, local_size: int, **options: Unpack[Options]) -> Tensor:
     """
     check = from_arguments if torch.compiler.is_compiling() else from_arguments_cached
     parameters, layout = check(local_size, options)
+    if isinstance(input, torch.fx.Proxy):
+        return input.tracer.create_proxy("call_function", lrn, (input, local_size), options)
     if not (isinstance(input, Tensor) and input.is_floating_point()):
         found = input.dtype if isinstance(input, Tensor) else type(input).__name__
         raise InvalidTensorError(f"input: expected a floating-point tensor, found {found}")
@@ -84,10 +85,7 @@ def replace(model: Model) -> Model:
 def _kernels_take_tensor(input: Any) -> bool:
     if not isinstance(input, Tensor) or input.layout != torch.strided or input.is_nested:
         return False
-    # Such a subclass knows only PyTorch's operators, unless it is one of the compiler's own.
-    if not torch.compiler.is_compiling() and has_own_dispatch(input):
-        return False
-    on_our_device = input.is_cuda or input.is_cpu
+    on_our_device = (input.is_cuda or input.is_cpu) and not operators.is_foreign(input)
     return bool(on_our_device and input.dtype in operators.KERNEL_TYPES and input.dim() >= 3)
 
 

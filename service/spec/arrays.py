@@ -46,6 +46,8 @@ def host_view(name: str, array: Array) -> Array:
         )
     if isinstance(array, np.ma.MaskedArray):
         raise InvalidTensorError(f"{name}: a mask would be ignored; pass .filled(0) instead")
+    if is_torch(array) and array.is_nested:
+        raise InvalidTensorError(f"{name}: expected a dense array of floats, found a nested one")
     try:
         return _numpy_view(array.detach().resolve_neg()) if is_torch(array) else np.asarray(array)
     except (TypeError, ValueError) as error:

@@ -152,7 +152,9 @@ def test_jax_arrays_are_read_and_never_written(cupy, monkeypatch):
     x = jnp.asarray(X) + 0
     with pytest.raises(errors.InvalidTensorError, match="out: expected a NumPy, CuPy or PyTorch"):
         lrn(x, 5, out=x)
-    lrn(x, 5, **STRONG)
+    for dtype in DTYPES:
+        values = X.astype(dtype)
+        oracle.check(lrn(jnp.asarray(values), 5, **STRONG).get(), values, 5, **STRONG)
     with cupy.cuda.Stream(non_blocking=True):
         keep_busy(cupy)
         result = lrn(x, 5, **STRONG)

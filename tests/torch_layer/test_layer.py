@@ -174,6 +174,14 @@ def test_changing_the_input_before_the_backward_pass_is_an_error(device):
 
 
 @on_each_device
+@pytest.mark.parametrize("shape", [(2, 7, 5), (2, 7, 4, 5)])
+def test_memory_can_be_freed_in_place_afterwards(device, shape):
+    x, g = (tensor(shape, device, seed=seed).clone() for seed in (0, 1))
+    for each in (x, g, OURS(x), *result_and_gradient(OURS, x, g)):
+        assert each.untyped_storage().resize_(0).nbytes() == 0  # as sharding and offloading do
+
+
+@on_each_device
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_autocast_keeps_the_input_type(device, dtype):
     x = tensor((2, 7, 4, 5), device, dtype)

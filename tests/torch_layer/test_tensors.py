@@ -54,11 +54,13 @@ def test_views_of_one_tensor_may_overlap(device):
 
 
 @on_each_device
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_bad_tensors_name_the_cause(device):
     x = tensor(SHAPE, device)
     for arguments, words in [
         ({"x": x.double()}, "float64"),
         ({"x": x.to_sparse()}, "dense"),
+        ({"x": torch.nested.nested_tensor(list(x))}, "nested"),
         ({"x": x[0]}, "CHW for one image"),
         ({"x": x[:0]}, "at least 1"),
         ({"out": x.bfloat16()}, "out: expected float32"),

@@ -93,6 +93,33 @@ def test_a_traced_model_follows_new_inputs_and_trains(device, tracer):
     assert_same_function(traced, network(device), images(4, device, seed=2))
 
 
+@pytest.mark.parametrize("tracer", [exported, jit_traced])
+def test_a_saved_program_takes_another_batch_size(tracer):
+    assert_same_function(tracer(ours.replace(network()), images(4)), network(), images(7))
+
+
+def test_symbolic_tracing_records_a_call_with_options():
+    call = Calling(lambda x: ours.lrn(x, 3, alpha=1, cross_channel=False))
+    assert_same_function(torch.fx.symbolic_trace(call), call, images())
+
+
+@pytest.mark.slow
+def test_a_distributed_tensor_goes_through_pytorchs_operations():
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def both(x):
+        return ours.local_response_norm(x, 3, 1) + ours.lrn(x, 3, alpha=1)
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        x = DTensor.from_local(images(), init_device_mesh("cpu", (1,)), [Shard(0)])
+        for function in (both, compiled(both)):
+            torch.testing.assert_close(function(x).to_local(), both(images()))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 @on_each_device
 @each_of(TRACERS)
 def test_traced_calls_with_options(device, tracer):

@@ -87,7 +87,7 @@ class _PyTorch(Library):
     def geometry(self, array: Array) -> Geometry | None:
         torch = self._torch
         plain = isinstance(array, torch.Tensor) and array.is_cuda and array.layout is torch.strided
-        if not plain or array.is_neg():
+        if not plain or array.is_nested or array.is_neg():
             return None
         return array.get_device(), array.dtype, array.shape, array.stride()
 
@@ -98,10 +98,11 @@ class _PyTorch(Library):
         return self._torch.empty_like(array)
 
     def view(self, name: str, array: Array) -> Array:
-        if array.dtype not in self.data_types or array.layout is not self._torch.strided:
+        dense = array.layout is self._torch.strided and not array.is_nested
+        if not dense or array.dtype not in self.data_types:
             raise InvalidTensorError(
                 f"{name}: expected a dense float32, float16 or bfloat16 tensor, "
-                f"found {array.dtype} ({array.layout})"
+                f"found {array.dtype} ({'nested' if array.is_nested else array.layout})"
             )
         tensor, dtype = array.detach().resolve_neg(), self.data_types[array.dtype].dtype
         strides = [step * dtype.itemsize for step in tensor.stride()]

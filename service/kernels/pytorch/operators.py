@@ -11,10 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from service.errors import BackendUnavailableError, InvalidTensorError
-from service.kernels.calls import compute, load_for_gpu_arrays, pytorch_intercepts
+from service.kernels.calls import compute, has_own_dispatch, load_for_gpu_arrays, pytorch_intercepts
 from service.kernels.pytorch import composite, onnx_export
 from service.spec.data_types import DataType
 from service.spec.layouts import NCHW, Layout
@@ -43,6 +46,8 @@ def forward(x: Tensor, parameters: Parameters) -> Tensor:
     """Call `lrn`, or give an ONNX exporter the same function in a form that it knows."""
     if not _needs_dispatcher(x):  # two trips through it cost more than the launch
         return _compute([x], parameters)
+    if is_foreign(x):
+        return composite.forward(x, parameters)
     if onnx_export.is_running():
         return onnx_export.forward(x, parameters, lrn)
     return lrn(x, *parameters)
@@ -59,8 +64,13 @@ def _needs_dispatcher(x: Tensor) -> bool:
     )
 
 
+def is_foreign(x: Tensor) -> bool:
+    """Whether it is of a subclass, such as DTensor, that knows only PyTorch's own operators."""
+    return has_own_dispatch(x) and not isinstance(x, (FakeTensor, FunctionalTensor))
+
+
 def backward(x: Tensor, g: Tensor, parameters: Parameters) -> Tensor:
-    if onnx_export.is_running():
+    if is_foreign(x) or onnx_export.is_running():
         return composite.backward(x, g, parameters)
     return lrn_backward(x, g, *parameters)
 
@@ -128,20 +138,19 @@ def _compute(inputs: list[Tensor], parameters: Parameters) -> Tensor:
         return compute(inputs, None, parameters, NCHW)
     out = torch.empty_like(x)
     strides = out.stride()
-    dense = [
+    operands = [
         each if each.stride() == strides else out.new_empty_strided(x.shape, strides).copy_(each)
-        for each in inputs
+        for each in (*inputs, out)
     ]
-    if rank == 4:
-        return compute(dense, out, parameters, NCHW)
-    # In any order of the axes, dense memory is (everything slower than C, C, everything faster).
-    channels = x.shape[1]
-    inner = strides[1] if channels > 1 else 1
-    shape = (x.numel() // (channels * inner), channels, inner)
-    *sources, result = (
-        each.as_strided(shape, (channels * inner, inner, 1)) for each in (*dense, out)
-    )
-    compute(sources, result, parameters, "NCW")
+    if rank != 4:
+        # In any order of the axes, dense memory is (all that is slower than C, C, all the rest).
+        channels = x.shape[1]
+        inner = strides[1] if channels > 1 else 1
+        shape = (x.numel() // (channels * inner), channels, inner)
+        operands = [each.as_strided(shape, (channels * inner, inner, 1)) for each in operands]
+    if x.is_cpu:  # once NumPy has seen a storage, PyTorch refuses to resize or free it in place
+        operands = [from_dlpack(to_dlpack(each.resolve_neg())) for each in operands]
+    compute(operands[:-1], operands[-1], parameters, NCHW if rank == 4 else "NCW")
     return out
 
 
