@@ -11,7 +11,7 @@ import pytest
 
 from tests.servers import ROOT
 
-STEP = re.compile(r"```(sh|python)\n([^`]*)```(?:\s*```text\n([^`]*)```)?")
+STEP = re.compile(r"```(sh|python)\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
 
 
 @pytest.mark.slow
