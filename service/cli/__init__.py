@@ -1,6 +1,7 @@
 """The `lrn` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -44,7 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(execute=module.execute, parser=command)
     arguments = parser.parse_args(argv)
     try:
-        return int(arguments.execute(arguments))
+        code = int(arguments.execute(arguments))
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except UsageError as error:
         arguments.parser.error(str(error))
     except LrnError as error:

@@ -18,7 +18,7 @@ from service.cli.files import written_atomically
 from service.cli.tensor_files import read_tensor
 from service.cli.terminal import UsageError, argparse_type, print_json, progress_bar
 from service.errors import InvalidTensorError, LrnError
-from service.spec.layouts import NCHW, Layout, parse_layout
+from service.spec.layouts import NCHW, Layout, from_nchw, parse_layout
 
 MISMATCH = 3
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -70,8 +70,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _case(job: operation.Operation, path: str, arguments: argparse.Namespace) -> Case:
-    tensor = read_tensor(path, job.descriptor.output if job.descriptor else None, job.first)
-    output = tensor.nchw(arguments.output_layout or job.layout)
+    layout = arguments.output_layout or job.layout
+    described = job.descriptor.output if job.descriptor and not arguments.output_layout else None
+    output = read_tensor(path, described, from_nchw(job.inputs[0], layout)).nchw(layout)
     advice = "; --output-layout names another axis order"
     operation.check_sizes(path, output, job.inputs[0].shape, "the input", advice)
     tolerance = Tolerance.of([*job.inputs, output], arguments.rtol, arguments.atol)
@@ -95,8 +96,8 @@ def _remarks(case: Case, comparison: Comparison, layout: Layout) -> list[str]:
 
 def _compare_folder(arguments: argparse.Namespace) -> int:
     folder = Path(arguments.input)
-    if folder.is_file():
-        raise UsageError("expected an input and an output, or a folder of test vectors")
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is no folder of test vectors, so give an input and an output")
     for name in (*operation.FLAGS, "output_layout", "plot"):
         if getattr(arguments, name) is not None:
             raise UsageError(f"--{name.replace('_', '-')} is for one output, not for a folder")
@@ -138,6 +139,8 @@ def _judge_case(folder: Path, arguments: argparse.Namespace) -> tuple[dict[str, 
         case = _case(job, str(folder / vectors.OUTPUT_FILE), arguments)
     except (LrnError, OSError) as error:
         return {"error": str(error)}, [str(error)]
+    # An output that was saved in a coarser type must not earn that type's tolerance.
+    case = case._replace(tolerance=Tolerance.of(case.inputs, arguments.rtol, arguments.atol))
     comparison = case.compare(lambda *_: None)
     lines = []
     if comparison.mismatches and not arguments.json:

@@ -20,7 +20,7 @@ from service.cli.terminal import argparse_type, print_json, progress_bar
 from service.errors import InvalidTensorError
 from service.spec.arrays import Array
 from service.spec.descriptor import LrnDescriptor
-from service.spec.layouts import NCHW, Layout, check_shape, from_nchw, in_nchw_order, parse_layout
+from service.spec.layouts import NCHW, Layout, check_shape, from_nchw, parse_layout
 from service.spec.parameters import finite_float32, scalar_fields, window_size
 
 NOTHING_FITS, AMBIGUOUS = 3, 4
@@ -73,7 +73,11 @@ def execute(arguments: argparse.Namespace) -> int:
     operator = operation.named_operator(arguments)
     descriptor = operator.descriptor if operator and operator.sized else None
     x = read_tensor(arguments.input, descriptor.input_tensor if descriptor else None)
-    y = read_tensor(arguments.output, descriptor.output if descriptor else None, x)
+    like, described = x.array, descriptor.output if descriptor else None
+    if arguments.output_layout:
+        like = from_nchw(x.nchw(_layouts(x, arguments.layout)[0]), arguments.output_layout)
+        described = None
+    y = read_tensor(arguments.output, described, like)
     pairings = _pairings(x, y, arguments.layout, arguments.output_layout)
     beliefs = Beliefs(*(getattr(arguments, name) for name in Beliefs._fields))
     tolerance = Tolerance.of([x.array, y.array], arguments.rtol, arguments.atol)
@@ -187,9 +191,8 @@ def _strides(tensor: Tensor, layout: Layout) -> dict[str, Any]:
     if tensor.is_raw:
         strides = [step // array.itemsize for step in array.strides]
         return {} if array.flags.c_contiguous else {"Strides": strides}
-    strides = [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
     packed = sorted(layout, key=NCHW.index) == list(layout)
-    return {} if packed else {"Strides": in_nchw_order(strides, layout, array.size)}
+    return {} if packed else {"Strides": operation.strides_of(tensor.nchw(layout).shape, layout)}
 
 
 def _compare_advice(arguments: argparse.Namespace) -> str:

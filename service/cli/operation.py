@@ -1,6 +1,7 @@
 """What `run` and `compare` share: the flags that give parameters, and the inputs that they name."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from service.cli.terminal import UsageError, argparse_type
 from service.errors import InvalidTensorError
 from service.spec.arrays import Array
 from service.spec.descriptor import Descriptor
-from service.spec.layouts import Layout
+from service.spec.layouts import NCHW, Layout, in_nchw_order
 from service.spec.parameters import OPTION_RULES, Parameters, from_arguments, scalar, window_size
 
 TENSOR_HELP = ".npy, .npz, .pt, .safetensors, .pb or raw bytes; FILE:NAME picks one of several"
@@ -74,11 +75,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def named_operator(arguments: argparse.Namespace) -> Operator | None:
     """The operator that --descriptor and --layer name."""
-    if arguments.descriptor:
-        return read_operator(arguments.descriptor, arguments.layer)
-    if arguments.layer is not None:
-        raise UsageError("--layer needs --descriptor MODEL")
-    return None
+    if not arguments.descriptor:
+        if arguments.layer is not None:
+            raise UsageError("--layer needs --descriptor MODEL")
+        return None
+    operator = read_operator(arguments.descriptor, arguments.layer)
+    if operator.layer is None or not arguments.layout:
+        return operator
+    # A model does not say how a runtime lays its tensors out, so --layout orders raw bytes too.
+    descriptor = operator.descriptor
+    fields, strides = descriptor.normalised(), strides_of(descriptor.output.sizes, arguments.layout)
+    for name in descriptor.tensor_names:
+        fields[name].setdefault("Strides", strides)
+    return operator._replace(descriptor=descriptor.parse(fields))
+
+
+def strides_of(sizes: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
+    """The N, C, H and W strides of a tensor that is packed in this layout."""
+    shape = [sizes[NCHW.index(axis)] for axis in layout]
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return in_nchw_order(strides, layout, math.prod(shape))
 
 
 def from_flags(arguments: argparse.Namespace) -> Operation:
@@ -100,7 +116,7 @@ def from_files(
         _check_against(first.name, inputs[0], operator)
         descriptor = descriptor if operator.layer is None else None
     if gradient:
-        second = read_tensor(gradient, descriptor.tensors[-2] if descriptor else None, first)
+        second = read_tensor(gradient, descriptor.tensors[-2] if descriptor else None, first.array)
         inputs.append(second.nchw(layout))
         check_sizes(second.name, inputs[1], inputs[0].shape, "the input")
     return Operation(parameters, layout, first, inputs, descriptor)

@@ -1,7 +1,7 @@
 """Reads a tensor from any of the formats that people save. No file can run code."""
 
 import io
-import math
+import json
 import mmap
 import pickle
 import re
@@ -27,6 +27,7 @@ from service.wire import binary, npy
 # For the formats that cannot be mapped. Protocol buffers have this limit too.
 _MAX_UNPACKED_BYTES = 2 << 30
 _NAMES_SHOWN = 20
+_SAFETENSORS_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 
 
 class Tensor(NamedTuple):
@@ -41,9 +42,12 @@ class Tensor(NamedTuple):
 
 
 def read_tensor(
-    argument: str, raw: TensorDescriptor | None = None, like: Tensor | None = None
+    argument: str, raw: TensorDescriptor | None = None, like: Array | None = None
 ) -> Tensor:
-    """Read FILE or FILE:NAME. Raw bytes need their descriptor, or a tensor that they are like."""
+    """Read FILE or FILE:NAME. Raw bytes need their descriptor, or an array that they are like.
+
+    A flattened tensor takes that array's shape too.
+    """
     path, member = _split(argument)
     memory = mapped(path)
     if memory[: len(npy.MAGIC)] == npy.MAGIC and member is None:
@@ -54,15 +58,19 @@ def read_tensor(
     elif raw:
         binary.offsets({argument: raw}, len(memory))
         return Tensor(argument, raw.view(memory), is_raw=True)
-    elif like and len(memory) == like.array.nbytes:
-        array = np.ndarray(like.array.shape, like.array.dtype.newbyteorder("<"), memory)
+    elif like is not None and len(memory) == like.nbytes:
+        array = np.ndarray(like.size, like.dtype.newbyteorder("<"), memory)
+    elif path.suffix.lower() == ".npy":
+        array = _npy(argument, memory)  # which says what the file is instead
     else:
-        alike = f", or {like.array.nbytes} raw bytes like the input's" if like else ""
+        alike = "" if like is None else f", or {like.nbytes} raw bytes like the input's"
         raise MalformedRequestError(
             f"{path}: expected a .npy file, a name that ends in {', '.join(READERS)}, "
             f"or raw bytes with a --descriptor that has their sizes{alike}"
         )
     _check_type(argument, array.dtype.name)
+    if like is not None and array.shape == (like.size,):
+        array = array.reshape(like.shape)
     return Tensor(argument, array)
 
 
@@ -167,10 +175,13 @@ def _safetensors(path: Path, member: str | None) -> Array:
 
     with safe_open(path, "numpy") as file:
         name = _choose(path, file.keys(), member)
-        outline = file.get_slice(name)
-        itemsize = {"F64": 8, "F32": 4}.get(outline.get_dtype(), 2)
-        _check_size(path, math.prod(outline.get_shape()) * itemsize)
-        return file.get_tensor(name)
+    # The library has checked the header, but it can only copy a tensor, and not map it.
+    memory = mapped(path)
+    start = 8 + int.from_bytes(memory[:8], "little")
+    entry = json.loads(memory[8:start])[name]
+    type_name = _SAFETENSORS_TYPES.get(entry["dtype"], entry["dtype"])
+    _check_type(path, type_name)
+    return np.ndarray(entry["shape"], type_name, memory, start + entry["data_offsets"][0])
 
 
 def _onnx(path: Path, member: str | None) -> Array:

@@ -149,6 +149,12 @@ def test_caffe_in_both_syntaxes(cli):
     assert layers(cli, "old.prototxt") == expected
 
 
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_caffe_as_editors_save_it(cli, encoding, newline):
+    Path("m.prototxt").write_text((DATA / "model.prototxt").read_text(), encoding, newline=newline)
+    assert layers(cli, "m.prototxt") == layers(cli, DATA / "model.prototxt")
+
+
 def test_caffes_defaults_repeated_names_and_unknown_sizes(cli):
     norm = 'layer { name: "n" type: "LRN" bottom: "b" top: "c" }'
     Path("m.prototxt").write_bytes(
@@ -215,3 +221,14 @@ def test_one_layer_goes_to_run_and_compare(cli):
     ):
         code, printed = cli(f"compare x.npy y.npy {model} {flags}")
         assert (code, words in printed) == (1, True), printed
+
+
+def test_the_layout_orders_a_layers_raw_bytes(cli):
+    x = tensor((2, 12, 6, 5))
+    x.transpose(0, 2, 3, 1).tofile("x.bin")
+    flags = f"--descriptor {DATA}/model.prototxt --layer norm2 --layout NHWC"
+    assert cli(f"run x.bin -o y.bin {flags} --backend numpy") == (0, "")
+    y = np.fromfile("y.bin", np.float32).reshape(2, 6, 5, 12).transpose(0, 3, 1, 2)
+    oracle.check(y, x, 3, alpha=0.25, cross_channel=False)
+    assert cli(f"compare x.bin y.bin {flags}")[0] == 0
+    assert "Match: NCHW, spatial, window 3" in cli(f"identify x.bin y.bin {flags} --size 3")[1]

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -84,6 +85,7 @@ def test_run_with_presets(cli):
         ("identify x.npy other.npy", 1, "expected the shape (3, 6, 4, 5)"),
         ("compare x.npy x.npy", 2, "--local-size"),
         ("compare x.npy --size 3", 2, "an input and an output"),
+        ("compare x.npz:a --size 3", 2, "an input and an output"),
         ("compare x.npy other.npy --size 3", 1, "--output-layout"),
         ("compare x.npy x.npy --size 3 --rtol -1", 2, "at least 0"),
         ("compare x.npy x.npy --size 3 --plot y.npy", 2, ".png"),
@@ -114,6 +116,15 @@ def test_a_failure_part_way_keeps_the_old_output(cli, small_server):
     assert cli(f"run x.npy -o y.npy --size 3 --url {small_server.url}")[0] == 1
     assert Path("y.npy").read_text() == "precious"
     assert len(list(Path().iterdir())) == 2
+
+
+def test_a_reader_that_leaves_early_is_no_error_to_report():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as closed:
+        command = [*LRN, "check", DATA / "descriptor.json"]
+        run = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE)
+    assert (run.returncode, run.stderr) == (1, b"")
 
 
 @pytest.mark.parametrize("command", ["", "serve", "run", "check", "compare", "identify", "vectors"])

@@ -12,6 +12,7 @@ import pytest
 
 from service.cli import run
 from tests import oracle
+from tests.cli.test_tensor_files import SAVERS
 from tests.samples import REGIONS, STRONG, tensor
 from tests.servers import LRN, running_server
 
@@ -57,6 +58,17 @@ def test_bounded_memory_and_progress(tmp_path, shape, fortran):
     oracle.check(np.load(y, "r")[-1:, :, -1:], plane[None], 3, **STRONG)
     x.unlink()
     y.unlink()
+
+
+@linux
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["npz", "safetensors"])
+def test_bounded_memory_from_an_archive(tmp_path, suffix):
+    x = tmp_path / f"x.{suffix}"
+    SAVERS[suffix](x, np.zeros((300, 96, 55, 55), np.float32))
+    code, peak, _ = watched(f"compare {x}:conv1/out:0 {x}:conv1/out:0 {FLAGS} --json")
+    x.unlink()
+    assert (code, peak < LIMIT) == (0, True), peak
 
 
 @pytest.mark.slow

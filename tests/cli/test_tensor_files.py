@@ -89,12 +89,20 @@ def test_a_damaged_file_gets_one_line(cli, suffix):
         assert (code, f"x.{suffix}" in printed) == (1, True), printed
 
 
-@pytest.mark.parametrize("suffix", SAVERS)
+@pytest.mark.parametrize("suffix", ["npz", "pb", "pt"])
 def test_an_oversized_file_is_refused(cli, monkeypatch, suffix):
     name = saved(suffix, X)
     monkeypatch.setattr(tensor_files, "_MAX_UNPACKED_BYTES", X.nbytes - 1)
     code, printed = cli(f"run {name} -o y.npy {FLAGS}")
     assert (code, "at most 959 bytes" in printed) == (1, True), printed
+
+
+def test_the_wrong_contents_are_named(cli):
+    saved("safetensors", X.astype(ml_dtypes.float8_e4m3fn))
+    assert "found 'F8_E4M3'; convert it" in cli(f"run x.safetensors:conv1/out:0 -o y {FLAGS}")[1]
+    np.savez("x.npz", X)
+    Path("x.npz").rename("x.npy")
+    assert "found a zip archive" in cli(f"run x.npy -o y.npy {FLAGS}")[1]
 
 
 def test_a_small_pytorch_file_with_a_huge_view_is_refused(cli):
@@ -159,3 +167,20 @@ def test_compare_takes_raw_bytes(cli):
     assert cli("compare x.npy nhwc.bin --descriptor d.json")[0] == 0
     assert cli("compare x.bin y.bin --descriptor d.json --json")[0] == 3
     assert "raw bytes with a --descriptor" in cli(f"compare x.bin y.bin {FLAGS}")[1]
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 4, 5), (1, 6, 6, 6)], ids=["unequal", "equal"])
+@pytest.mark.parametrize("name", ["y.bin", "y.npy"])
+def test_an_output_without_a_shape_takes_the_output_layout(cli, shape, name):
+    x = tensor(shape)
+    y = oracle.lrn(x, 3, **STRONG).astype(np.float32).transpose(0, 2, 3, 1).ravel()
+    np.save("x.npy", x)
+    np.save("y.npy", y)
+    y.tofile("y.bin")
+    fields = {"InputTensor": {"Sizes": shape}, "LocalSize": 3, "Alpha": 2.5, "Bias": 1.5}
+    Path("d.json").write_text(json.dumps(fields))
+    assert cli(f"compare x.npy {name} {FLAGS} --json")[0] == 3
+    for command in ("compare", "identify"):
+        for flags in (FLAGS, "--descriptor d.json" + " --size 3" * (command == "identify")):
+            code, printed = cli(f"{command} x.npy {name} {flags} --output-layout NHWC")
+            assert code == 0, printed

@@ -190,6 +190,13 @@ def test_compare_judges_a_folder(cli, suite):
     assert results["forward-float16-channels-size1"] == {"error": "it has no output.npy"}
 
 
+def test_a_float32_case_does_not_pass_in_float16(cli, suite):
+    shutil.copytree(suite / "forward-float32-channels-size3", "case")
+    np.save("case/output.npy", np.load("case/expected.npy").astype(np.float16))
+    code, printed = cli("compare case")
+    assert (code, "looks rounded to float16" in printed) == (3, True), printed
+
+
 def test_the_dxdispatch_model_writes_every_output(cli, suite):
     """Follows the model's commands as DxDispatch's guide describes them."""
     shutil.copytree(suite, "v")

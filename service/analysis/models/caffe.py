@@ -55,8 +55,7 @@ _KEEPS_SHAPE |= {"batchnorm", "scale", "bias", "eltwise", "split"}
 
 
 def layers(path: Path) -> Iterator[Layer]:
-    data = path.read_bytes()
-    net = _parse(data.decode(json.detect_encoding(data), "replace"))
+    net = _parse(path.read_text(json.detect_encoding(path.read_bytes()), "replace"))
     dims = net.get("input_dim", [])
     given = _dims(net.get("input_shape", [])) or [
         dims[at : at + 4] for at in range(0, len(dims), 4)
