@@ -73,6 +73,8 @@ def execute(arguments: argparse.Namespace) -> int:
     operator = operation.named_operator(arguments)
     descriptor = operator.descriptor if operator and operator.sized else None
     x = read_tensor(arguments.input, descriptor.input_tensor if descriptor else None)
+    if operator and operator.layer is not None and not x.is_raw:
+        descriptor = None  # a model may be run with any batch, image size or type
     like, described = x.array, descriptor.output if descriptor else None
     if arguments.output_layout:
         like = from_nchw(x.nchw(_layouts(x, arguments.layout)[0]), arguments.output_layout)

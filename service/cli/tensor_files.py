@@ -147,6 +147,12 @@ def _pytorch(path: Path, member: str | None) -> Array:
     _check_size(path, size)
     import torch
 
+    if torch.__version__ < "2.10":  # CVE-2025-32434 and CVE-2026-24747
+        raise InvalidTensorError(
+            f"{path}: before PyTorch 2.10 a file could run code even when loaded as weights only, "
+            f"and this is {torch.__version__}; upgrade it, or save the tensor as .npy"
+        )
+
     def tensors(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
         if isinstance(value, torch.Tensor):
             yield ".".join(map(str, keys)), value

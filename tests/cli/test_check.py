@@ -126,6 +126,13 @@ def test_onnx_types_and_sizes(cli, declared, described):
     assert cli("check m.onnx --directml")[0] == declared.startswith("double")
 
 
+def test_a_damaged_name_gets_one_line(cli):
+    save_onnx("main (float[1, 3, 9, 9] x) => (y) { [norm] y = LRN <size = 3> (x) }")
+    Path("m.onnx").write_bytes(Path("m.onnx").read_bytes().replace(b"norm", b"n\xffrm"))
+    code, printed = cli("check m.onnx")
+    assert (code, "cannot be read as a .onnx model" in printed) == (1, True), printed
+
+
 def test_external_weights_are_not_opened(cli):
     save_onnx("main (float[1, 3, 9, 9] x) => (y) { c = Conv (x, w)  y = LRN <size = 3> (c) }")
     model = onnx.load("m.onnx")
@@ -212,6 +219,8 @@ def test_one_layer_goes_to_run_and_compare(cli):
     np.save("x.npy", x)
     assert cli(f"run x.npy -o y.npy {model} --layer norm2 --backend numpy") == (0, "")
     oracle.check(np.load("y.npy"), x, 3, alpha=0.25, cross_channel=False)
+    np.load("y.npy").tofile("y.bin")
+    assert cli(f"identify x.npy y.bin {model} --layer norm2 --size 3")[0] == 0
     Path("norm2.json").write_text(cli(f"check {DATA}/model.prototxt --layer norm2")[1])
     assert cli("compare x.npy y.npy --descriptor norm2.json")[0] == 0
     for flags, words in (

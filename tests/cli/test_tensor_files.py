@@ -130,6 +130,13 @@ def test_no_file_runs_code(cli, name):
     assert "never loaded" in printed or "running its code" in printed
 
 
+def test_a_pytorch_whose_loader_is_unsafe_is_not_used(cli, monkeypatch):
+    name, torch = saved("pt", X), pytest.importorskip("torch")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    monkeypatch.delattr(torch, "load")
+    assert "before PyTorch 2.10" in cli(f"run {name} -o y.npy {FLAGS}")[1]
+
+
 def test_an_onnx_tensor_opens_no_other_file(cli):
     import onnx
 

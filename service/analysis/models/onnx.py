@@ -28,6 +28,9 @@ def layers(path: Path) -> Iterator[Layer]:
             continue
         x: Any = node.inputs[0]
         output = node.outputs[0].name or ""
+        # Protocol buffers give bytes for a string that is damaged.
+        if any(isinstance(name, bytes) for name in (node.name, x.name, output)):
+            raise ValueError("an LRN node has a name that is not UTF-8")
         arguments = {name: _as_written(each.value) for name, each in node.attributes.items()}
         type_name = x.dtype.name if x.dtype else "FLOAT"
         data_type = "FLOAT32" if type_name == "FLOAT" else type_name
