@@ -121,18 +121,8 @@ def make_plan(
 
 def axis_reach(parameters: Parameters, axis: int, length: int) -> tuple[int, int]:
     """Elements behind and ahead on one of the N, C, H, W axes, as far as the tensor has them."""
-    if axis not in _windowed_axes(parameters):
-        return 0, 0
-    behind, ahead = (parameters.local_size - 1) // 2, parameters.local_size // 2
-    if parameters.even_window == "BEHIND":
-        behind, ahead = ahead, behind
+    behind, ahead = parameters.reach if axis in parameters.windowed_axes else (0, 0)
     return min(behind, length - 1), min(ahead, length - 1)
-
-
-def _windowed_axes(parameters: Parameters) -> tuple[int, ...]:
-    if not parameters.cross_channel:
-        return (2, 3)
-    return (1, 2, 3) if parameters.cross_channel_region == "VOLUME" else (1,)
 
 
 def _roundings(axes: list[Axis], beta: float, gradient: bool) -> float:

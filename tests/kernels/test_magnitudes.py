@@ -11,13 +11,6 @@ from tests import oracle
 from tests.samples import DTYPES, REGIONS, channels_last
 
 
-@pytest.fixture
-def backend(backend):
-    if backend == "numba":
-        pytest.xfail("its float32 arithmetic does not yet fall back on float64")
-    return backend
-
-
 def column(values):
     return np.array(values, np.float32).reshape(1, -1, 1, 1)
 

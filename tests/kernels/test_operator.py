@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from service.kernels import lrn, lrn_grad
 from tests import oracle
-from tests.samples import REGIONS, STRONG, channels_last, tensor
+from tests.samples import DTYPES, REGIONS, STRONG, channels_last, tensor
 
-every_type = pytest.mark.parametrize("dtype", [np.float32, np.float16])
+every_type = pytest.mark.parametrize("dtype", DTYPES)
 every_region = pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
 every_layout = pytest.mark.parametrize("arrange", [np.asarray, channels_last], ids=["nchw", "nhwc"])
 
@@ -42,7 +42,7 @@ def strided(draw, shape, dtype, broadcast):
 @given(
     data=st.data(),
     shape=st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(1, 20), st.integers(1, 20)),
-    dtype=st.sampled_from([np.float32, np.float16]),
+    dtype=st.sampled_from(DTYPES),
     size=st.integers(1, 12) | st.integers(13, 90) | st.just(2**32 - 1),
     region=st.sampled_from(list(REGIONS.values())),
     options=st.fixed_dictionaries(
@@ -195,8 +195,9 @@ def test_float16_is_computed_in_float32(backend, region, arrange, value):
     check_both(backend, x, 5, alpha=1, beta=0.5, bias=0, **region)
 
 
-def test_every_float16_value(backend):
-    x = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(1, 1, 256, 256)
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_every_16_bit_value(backend, dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(1, 1, 256, 256)
     oracle.check(lrn(x, 1, beta=0.3, backend=backend), x, 1, beta=0.3)
 
 

@@ -26,6 +26,7 @@ class Kernel:
     def __init__(self, function: Any, signature: tuple[Any, ...]) -> None:
         self._function, self._signature = function, signature
         self._compiled: Any = None
+        self.name = f"{function.__name__}{tuple(map(str, signature))}"
 
     def __call__(self, *arguments: Any) -> Any:
         return self._compiled.entry_point(*arguments)
@@ -45,6 +46,8 @@ class Kernel:
 
     def compile(self) -> None:
         """Make the kernel ready: from the disk if it is there, or else by compiling and saving."""
+        if self.is_ready:
+            return
         with global_compiler_lock:
             if self.load():
                 return

@@ -1,0 +1,100 @@
+"""Turns a plan into kernel calls: one in float32, and one in float64 for what that leaves."""
+
+import math
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from service.kernels.numba import streaming, tiled
+from service.kernels.numba.arithmetic import Constants
+from service.kernels.numba.cache import Kernel
+from service.kernels.numba.sums import MAX_SHORT_PERIOD, MAX_SHORT_WINDOW, Window
+from service.kernels.numba.vectors import LANES
+from service.kernels.plan import Plan
+from service.kernels.tiles import cut_into_tiles, largest_tile
+from service.spec.arrays import Array
+from service.spec.data_types import DataType
+
+# Numba has no 16-bit floats, so the kernels read their bits.
+_STORED_AS = {
+    DataType.FLOAT32: np.float32(0),
+    DataType.FLOAT16: np.uint16(0),
+    DataType.BFLOAT16: np.int16(0),
+}
+_TILE_ELEMENTS = 1 << 13
+_MIN_BYTES_PAST_CACHE = 16 << 20  # a smaller output may still be cached when it is next read
+_MIN_ELEMENTS_PER_THREAD = 1 << 19  # less is done sooner than another thread wakes
+_MAX_SHARED_SCRATCH = 16 << 20  # many threads may not multiply a large tile past this
+_MAX_RING = 1 << 20  # elements; the gradient of longer rows goes by tiles
+_CACHE_LINE = 64
+
+
+class Pass(NamedTuple):
+    """One kernel over the whole tensor."""
+
+    kernel: Kernel
+    arguments: tuple[Any, ...]  # those after the addresses and the thread's share
+    units: int  # of work to share out: tiles or elements
+    scratch_bytes: int  # of one thread
+    useful_threads: int
+
+    def run(self, operands: Sequence[Array], thread: int, threads: int) -> bool:
+        """Do one thread's share. Returns False if some result needs the next pass."""
+        # Addresses are taken here, so that the arrays outlive a thread whose caller is gone.
+        tensors = [array.ctypes.data for array in operands]
+        scratch = np.empty(self.scratch_bytes, np.uint8)
+        aligned = (scratch.ctypes.data + _CACHE_LINE - 1) & -_CACHE_LINE
+        share = self.units * thread // threads, self.units * (thread + 1) // threads
+        done: bool = self.kernel((tensors[0], *tensors[-2:], aligned), share, *self.arguments)
+        return done
+
+
+@lru_cache(maxsize=512)
+def passes_for(plan: Plan) -> tuple[Pass, ...]:
+    """The passes in order. The second runs only if needed, and redoes what is not finite."""
+    if plan.needs_float64:
+        return (_tiled(plan, np.float64, repair=False),)
+    first = _streaming(plan) or _tiled(plan, np.float32, repair=False)
+    return first, _tiled(plan, np.float64, repair=True)
+
+
+def _streaming(plan: Plan) -> Pass | None:
+    sweep, *others = plan.sweeps
+    stride, period = sweep.inner, sweep.length * sweep.inner
+    if others or sweep.window > MAX_SHORT_WINDOW or period >= MAX_SHORT_PERIOD:
+        return None
+    window = Window(plan.size, period, stride, sweep.behind * stride, sweep.ahead * stride)
+    past_cache = plan.size * plan.data_type.itemsize >= _MIN_BYTES_PAST_CACHE
+    if not plan.gradient:
+        return _pass(plan, streaming.forward_stream, (window, past_cache), plan.size, 0)
+    waiting = min(window.behind + window.ahead + streaming.GRADIENT_STEP, plan.size) + 2 * LANES
+    ring = 1 << (waiting - 1).bit_length()
+    if ring > _MAX_RING:
+        return None
+    arguments = window, past_cache, ring - 1
+    scratch = 2 * (ring + LANES) * np.float32().itemsize
+    return _pass(plan, streaming.gradient_stream, arguments, plan.size, scratch)
+
+
+def _tiled(plan: Plan, real: type[np.floating], repair: bool) -> Pass:
+    cuts = cut_into_tiles(plan, _TILE_ELEMENTS)
+    geometry = tuple((*cut, *axis[1:]) for cut, axis in zip(cuts, plan.axes, strict=True))
+    capacity = (largest_tile(cuts) + LANES - 1) & -LANES
+    scratch = tiled.TILE_TABLE_BYTES + (3 if plan.gradient else 2) * capacity * real().itemsize
+    arguments = real(), np.array(geometry), capacity, repair
+    function = tiled.gradient_tiles if plan.gradient else tiled.forward_tiles
+    return _pass(plan, function, arguments, math.prod(cut.parts for cut in cuts), scratch)
+
+
+def _pass(plan: Plan, function: Any, extra: tuple[Any, ...], units: int, scratch: int) -> Pass:
+    arguments = _STORED_AS[plan.data_type], Constants.of(plan), *extra
+    signature = tuple(map(numba.typeof, ((0, 0, 0, 0), (0, 0), *arguments)))
+    scratch += _CACHE_LINE
+    useful = min(units, plan.size // _MIN_ELEMENTS_PER_THREAD, _MAX_SHARED_SCRATCH // scratch)
+    return Pass(_kernel(function, signature), arguments, units, scratch, max(1, useful))
+
+
+_kernel = cache(Kernel)

@@ -1,0 +1,156 @@
+"""What only the Numba kernels have: raw pointers, shares for threads, and a processor to target."""
+
+import ctypes
+import mmap
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from service.kernels import lrn, lrn_grad
+from service.kernels.numba import passes
+from service.kernels.numba.backend import NumbaBackend
+from service.kernels.plan import make_plan
+from service.spec.data_types import DataType, data_type_of
+from service.spec.parameters import Parameters
+from tests import oracle
+from tests.samples import DTYPES, REGIONS, STRONG, tensor
+from tests.servers import ROOT
+
+every_direction = pytest.mark.parametrize("gradient", [False, True], ids=["forward", "gradient"])
+every_type = pytest.mark.parametrize(
+    "dtype", [DTYPES[0], *(pytest.param(each, marks=pytest.mark.slow) for each in DTYPES[1:])]
+)
+
+
+def plan_for(x, size, gradient, **options):
+    parameters = Parameters(size, **options)
+    return make_plan(parameters, x.shape, (0, 1, 2, 3), data_type_of(x.dtype), gradient)
+
+
+def run_in_shares(plan, inputs, out, shares):
+    """Every pass, with the last share first, so that one that writes past its end shows."""
+    for each in passes.passes_for(plan):
+        each.kernel.compile()
+        count = min(shares, each.units)
+        for share in reversed(range(count)):
+            each.run((*inputs, out), share, count)
+
+
+def fenced(values, at_end):
+    """A copy that touches a page which cannot be read or written."""
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, (values.nbytes // page + 3) * page), np.uint8)
+    for fence in (memory[:page], memory[-page:]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), page, 0) == 0
+    start = len(memory) - page - values.nbytes if at_end else page
+    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs mprotect")
+@every_type
+@every_direction
+@pytest.mark.parametrize("at_end", [False, True])
+def test_nothing_outside_the_arrays_is_touched(dtype, gradient, at_end):
+    rng = np.random.default_rng(0)
+    for draw in range(150):
+        shape = tuple(map(int, rng.integers(1, [3, 24, 14, 14])))
+        size = int(rng.choice([1, 2, 3, 5, 16, 19]))
+        options = STRONG | list(REGIONS.values())[draw % 3]
+        x, g, out = (fenced(tensor(shape, dtype, seed), at_end) for seed in range(3))
+        run_in_shares(plan_for(x, size, gradient, **options), [x, g][: 1 + gradient], out, 3)
+        oracle.check(out, x, size, g if gradient else None, **options)
+
+
+@every_type
+@every_direction
+@pytest.mark.parametrize(
+    ("shape", "size", "region"),
+    [
+        ((2, 40, 13, 13), 5, "channels"),
+        ((300, 63, 1, 1), 4, "channels"),
+        ((1, 7, 150, 131), 5, "channels"),  # rows long enough for strips
+        ((2, 30, 23, 23), 3, "volume"),
+    ],
+)
+def test_the_bytes_do_not_depend_on_threads_alignment_or_cache(
+    monkeypatch, request, dtype, gradient, shape, size, region
+):
+    request.addfinalizer(passes.passes_for.cache_clear)
+    x, g, options = tensor(shape, dtype), tensor(shape, dtype, 1), STRONG | REGIONS[region]
+    plan, results = plan_for(x, size, gradient, **options), set()
+    for shares, offset, past_cache_from in [
+        (1, 0, 1 << 30),
+        (2, 1, 0),
+        (7, 19, 0),
+        (5, 8, 1 << 30),
+    ]:
+        monkeypatch.setattr(passes, "_MIN_BYTES_PAST_CACHE", past_cache_from)
+        passes.passes_for.cache_clear()
+        out = np.zeros(x.size + offset, dtype)[offset:].reshape(shape)
+        run_in_shares(plan, [x, g][: 1 + gradient], out, shares)
+        results.add(out.tobytes())
+    assert len(results) == 1
+    oracle.check(out, x, size, g if gradient else None, **options)
+
+
+@every_direction
+@pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
+@pytest.mark.parametrize("options", [{}, STRONG, {"alpha": 0}, {"beta": 0.6, "bias": 1e-6}])
+def test_ordinary_data_needs_no_second_pass(gradient, region, options):
+    x, g = (np.maximum(tensor((2, 20, 13, 13), seed=seed), 0) for seed in range(2))
+    x[0, :8] = 0
+    first, _ = passes.passes_for(plan_for(x, 5, gradient, **options, **region))
+    first.kernel.compile()
+    operands = [*[x, g * np.float32(1e-8)][: 1 + gradient], np.empty_like(x)]
+    assert first.run(operands, 0, 1)
+    x[1, 10, 6, 6] = 1e30
+    assert not first.run(operands, 0, 1)
+
+
+@pytest.mark.parametrize("image", [0, -1])
+def test_a_repair_in_any_thread_changes_only_its_own_windows(image):
+    x, g = tensor((8, 64, 47, 47)), tensor((8, 64, 47, 47), seed=1)
+    before = lrn(x, 5, backend="numba"), lrn_grad(x, g, 5, backend="numba")
+    x[image, 30, 9, 9] = 2e19
+    after = lrn(x, 5, backend="numba"), lrn_grad(x, g, 5, backend="numba")
+    for old, new, given in zip(before, after, (None, g), strict=True):
+        oracle.check(new[[image]], x[[image]], 5, None if given is None else given[[image]])
+        old[image, 26:35, 9, 9] = new[image, 26:35, 9, 9]
+        assert old.tobytes() == new.tobytes()
+
+
+def test_the_gradient_of_planes_too_large_for_the_ring():
+    x, g = tensor((1, 4, 600, 600)), tensor((1, 4, 600, 600), seed=1)
+    oracle.check(lrn_grad(x, g, 5, backend="numba", **STRONG), x, 5, g, **STRONG)
+
+
+def test_shapes_and_parameters_share_their_kernels():
+    keys = {
+        NumbaBackend().kernel_key(make_plan(parameters, shape, order, DataType.FLOAT32, False))
+        for parameters in (Parameters(2), Parameters(5, beta=0.6), Parameters(16, bias=0))
+        for shape in ((1, 3, 2, 2), (64, 96, 55, 55))
+        for order in ((0, 1, 2, 3), (0, 2, 3, 1))
+    }
+    assert len(keys) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize(
+    ("name", "features"), [("haswell", "+avx2,+fma,+f16c"), ("ivybridge", "+avx,+f16c")]
+)
+def test_processors_without_avx_512(name, features):
+    tests = "test_magnitudes.py", "test_numba_kernels.py"
+    chosen = "(magnitudes and numba) or ordinary_data or the_bytes or outside_the_arrays"
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *tests, "-k", f"({chosen}) and not bfloat16"],
+        cwd=ROOT / "tests/kernels",
+        env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
+        check=True,
+    )
