@@ -109,7 +109,8 @@ def finite_float32(value: Any) -> float:
 
 
 def parse_bool(value: Any) -> bool:
-    if isinstance(value, Real | np.bool_) and value in (0, 1):
+    # A tuple, since torch.compile follows this code, and in PyTorch 2.9 cannot follow a union.
+    if isinstance(value, (Real, np.bool_)) and value in (0, 1):
         return bool(value)
     raise ValueError(f"expected true, false, 1 or 0, found {safe_repr(value)}")
 
