@@ -48,6 +48,10 @@ def host_view(name: str, array: Array) -> Array:
         raise InvalidTensorError(f"{name}: a mask would be ignored; pass .filled(0) instead")
     if is_torch(array) and array.is_nested:
         raise InvalidTensorError(f"{name}: expected a dense array of floats, found a nested one")
+    if is_torch(array) and sys.modules["torch"].jit.is_tracing():
+        raise InvalidTensorError(
+            f"{name}: a trace would keep this call's result as a constant; use service.torch"
+        )
     try:
         return _numpy_view(array.detach().resolve_neg()) if is_torch(array) else np.asarray(array)
     except (TypeError, ValueError) as error:

@@ -6,7 +6,7 @@ from service import Client, errors
 from service.kernels import calls, lrn, lrn_grad
 from tests import oracle
 from tests.samples import STRONG
-from tests.torch_layer.helpers import as_numpy, on_each_device, tensor, torch
+from tests.torch_layer.helpers import as_numpy, on_each_device, quiet_pytorch, tensor, torch
 
 SHAPE = (4, 16, 6, 7)
 
@@ -40,6 +40,16 @@ def test_autograd_learns_of_the_sdks_writes_too(small_server):
         client.lrn(x, 3, out=x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@quiet_pytorch
+def test_a_call_that_a_trace_cannot_record_is_refused():
+    x = tensor(SHAPE)
+    values = as_numpy(x)
+    with Client() as client:
+        for call in (lambda x: client.lrn(x, 3), lambda x: lrn(values, 3, out=x.clone())):
+            with pytest.raises(errors.InvalidTensorError, match="as a constant"):
+                torch.jit.trace(call, x)
 
 
 @on_each_device
