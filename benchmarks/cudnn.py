@@ -51,3 +51,37 @@ class CudnnLrn:
     def _call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, name)(*arguments):
             raise RuntimeError(f"{name} returned {status}")
+
+
+class CudnnLayer(torch.nn.Module):
+    """The same as a layer of a model, for dense inputs."""
+
+    def __init__(self, size: int, alpha: float, beta: float, bias: float) -> None:
+        super().__init__()
+        self._arguments = (size, alpha, beta, bias)
+        self._by_geometry: dict[Any, CudnnLrn] = {}
+
+    def forward(self, x: Any) -> Any:
+        geometry = (x.dtype, x.shape, x.stride())
+        if geometry not in self._by_geometry:
+            self._by_geometry[geometry] = CudnnLrn(x, *self._arguments)
+        layer = self._by_geometry[geometry]
+        if x.requires_grad:
+            return _Differentiable.apply(x, layer)
+        return layer.forward(x, torch.empty_like(x))
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Any, layer: CudnnLrn) -> Any:
+        y = layer.forward(x, torch.empty_like(x))
+        context.layer = layer
+        context.save_for_backward(x, y)
+        return y
+
+    @staticmethod
+    def backward(context: Any, g: Any) -> tuple[Any, None]:
+        x, y = context.saved_tensors
+        if g.stride() != x.stride():
+            g = torch.empty_like(x).copy_(g)
+        return context.layer.backward(x, y, g, torch.empty_like(x)), None

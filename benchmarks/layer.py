@@ -6,7 +6,6 @@ python -m benchmarks.layer [--device cpu] [--only calls layer types alexnet comp
 import copy
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from functools import partial
 from itertools import product
 from statistics import median
@@ -17,7 +16,7 @@ from torch import nn
 
 import service.torch
 from benchmarks.common import LAYERS, Report, argument_parser, label, processor, verify_peer
-from benchmarks.cudnn import CudnnLrn
+from benchmarks.cudnn import CudnnLayer
 from service.kernels import lrn, lrn_grad
 
 SIZE, ALPHA, BETA, K = 5, 1e-4, 0.75, 1.0
@@ -26,7 +25,6 @@ BATCHES = {"cuda": 128, "cpu": 16}
 FORMATS = {
     "float32": (torch.float32, torch.contiguous_format),
     "float16, channels last": (torch.float16, torch.channels_last),
-    "bfloat16, channels last": (torch.bfloat16, torch.channels_last),
 }
 
 Work = Callable[[], Any]
@@ -61,6 +59,14 @@ def activations(batch: int, device: str) -> Any:
     return 50 * torch.randn(batch, *LAYERS[0], device=device)
 
 
+def peers(x: Any) -> dict[str, Work]:
+    theirs = nn.LocalResponseNorm(SIZE, ALPHA, BETA, K)
+    layers = {"PyTorch": theirs, "torch.compile": torch.compile(theirs, dynamic=False)}
+    if x.is_cuda:
+        layers["cuDNN"] = CudnnLayer(SIZE, ALPHA, BETA, K)
+    return {name: partial(each, x) for name, each in layers.items()}
+
+
 def calls(report: Report, device: str) -> None:
     x = activations(1, device)
     out = torch.empty_like(x)
@@ -76,7 +82,7 @@ def calls(report: Report, device: str) -> None:
         "Tensor, with out": lambda: lrn(x, SIZE, alpha=ALPHA, beta=BETA, bias=K, out=out),
         "CuPy or NumPy array": lambda: lrn(array, SIZE, alpha=ALPHA, beta=BETA, bias=K),
     }
-    times = time_layers(rivals, x, device)
+    times = time_layers(rivals | peers(x), x, device)
     for name, microseconds in times.items():
         row = {"Call": name, "µs": microseconds, "Times relu": microseconds / times["torch.relu"]}
         report.add(f"service.kernels.lrn on {label(x.shape)}", row)
@@ -84,20 +90,10 @@ def calls(report: Report, device: str) -> None:
 
 @torch.no_grad()
 def layer(report: Report, device: str) -> None:
-    theirs = nn.LocalResponseNorm(SIZE, ALPHA, BETA, K)
+    ours = service.torch.LocalResponseNorm(SIZE, ALPHA, BETA, K)
     for batch in (1, 8, 32):
         x = activations(batch, device)
-        rivals: dict[str, Work] = {
-            "Ours": partial(service.torch.LocalResponseNorm(SIZE, ALPHA, BETA, K), x),
-            "PyTorch": partial(theirs, x),
-            "torch.compile": partial(torch.compile(theirs, dynamic=False), x),
-        }
-        if device == "cuda":
-            with closing(CudnnLrn(x, SIZE, ALPHA, BETA, K)) as cudnn:
-                rivals["cuDNN"] = lambda x=x: cudnn.forward(x, torch.empty_like(x))
-                times = time_layers(rivals, x, device)
-        else:
-            times = time_layers(rivals, x, device)
+        times = time_layers({"Ours": partial(ours, x)} | peers(x), x, device)
         report.add("The layer in inference, µs", {"Input": label(x.shape)} | times)
 
 
@@ -175,6 +171,8 @@ def alexnet(report: Report, device: str, whole_model_compiled: bool = False) -> 
         models = {name: torch.compile(model, dynamic=False) for name, model in models.items()}
     else:
         models["torch.compile"] = alexnet_with(lambda: torch.compile(their_layer(), dynamic=False))
+        if device == "cuda":
+            models["cuDNN"] = alexnet_with(partial(CudnnLayer, SIZE, ALPHA, BETA, K))
     batch = BATCHES[device]
     table = f"AlexNet{', compiled whole,' * whole_model_compiled} at batch {batch}, ms a step"
     formats = list(FORMATS) if device == "cuda" and not whole_model_compiled else ["float32"]

@@ -272,6 +272,14 @@ def test_the_cudnn_preset_and_gradient_match_cudnn(torch, size):
             )
 
 
+def test_the_benchmarks_cudnn_layer_trains_as_pytorchs_does(torch):
+    from benchmarks.cudnn import CudnnLayer
+
+    x = torch.from_numpy(channels_last(X)).cuda().requires_grad_()
+    layers = (CudnnLayer(5, 1.5, 0.75, 2), torch.nn.LocalResponseNorm(5, 1.5, 0.75, 2))
+    torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in layers))
+
+
 @pytest.mark.parametrize(
     ("image", "size", "options"),
     [
