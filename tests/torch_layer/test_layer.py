@@ -1,9 +1,11 @@
 """service.torch in eager mode, against PyTorch's own function and the oracle."""
 
 import copy
+import gc
 import io
 import subprocess
 import sys
+import tracemalloc
 from functools import partial
 from itertools import permutations
 
@@ -164,6 +166,26 @@ def test_training_runs_the_kernels_and_saves_only_the_input(device):
     assert saved[0] is x
 
 
+@pytest.mark.slow
+@on_each_device
+def test_memory_stays_bounded_when_every_call_has_new_parameters(device):
+    x = tensor((1, 8, 2, 2), device).requires_grad_()
+
+    def held_after(alphas):
+        for alpha in alphas:
+            ours.lrn(x, 3, alpha=alpha).sum().backward()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    held_after([1])
+    tracemalloc.start()
+    try:
+        growth = -held_after(range(1000, 2500)) + held_after(range(3000, 6000))
+    finally:
+        tracemalloc.stop()
+    assert growth < 3000 * 50  # a cache's entry takes hundreds of bytes
+
+
 @on_each_device
 def test_changing_the_input_before_the_backward_pass_is_an_error(device):
     x = tensor((2, 7, 5), device).requires_grad_() * 1
@@ -308,7 +330,7 @@ def test_pytorchs_own_samples(device):
             torch.testing.assert_close(
                 result_and_gradient(function, x, g), [each.to(dtype) for each in expected]
             )
-    assert count >= 44
+    assert count >= (55 if device == "cpu" else 44)  # CUDA has no integer pooling
 
 
 @pytest.mark.gpu
