@@ -111,7 +111,7 @@ class _PyTorch(Library):
     def stream(self, device: int) -> Any:
         # torch.cuda.current_stream() builds an object, which costs as much as the launch.
         # The code that torch.compile generates makes this same call.
-        return _stream_at(self._torch._C._cuda_getCurrentRawStream(device), device)
+        return _stream_at(self._torch._C._cuda_getCurrentRawStream(device))
 
     def allocator(self, device: int) -> Callable[[int], Any]:
         torch = self._torch
@@ -132,8 +132,8 @@ class _StreamHandle(int):
 
 
 @lru_cache(maxsize=256)
-def _stream_at(handle: int, device: int) -> Any:
-    """CuPy ties the result to the current device, so `device` is part of the cache's key."""
+def _stream_at(handle: int) -> Any:
+    """A CuPy stream that does not own the handle, and is tied to no device."""
     # PyTorch's 0 is the legacy default stream. CuPy can be set to read 0 as the per-thread one.
     return cupy.cuda.Stream.from_external(_StreamHandle(handle or runtime.streamLegacy))
 
