@@ -260,6 +260,12 @@ def test_transforms_match_pytorch(device, transform):
     torch.testing.assert_close(transform(OURS, x), transform(THEIRS, x))
 
 
+@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0, 5)])
+def test_an_empty_tensor_has_higher_derivatives(shape):
+    assert second_derivative(OURS, tensor(shape))[0].shape == shape
+    assert torch.func.grad(lambda x: OURS(x).sum())(tensor(shape)).shape == shape
+
+
 def test_vmap_runs_the_kernel_once():
     names = operators_run(lambda: torch.vmap(OURS)(tensor((9, 2, 7, 5))))
     assert 0 < names.count("lrn_service::lrn") < 9

@@ -19,6 +19,7 @@ from tests.torch_layer.helpers import (
     on_each_device,
     ours,
     quiet_pytorch,
+    result_and_gradient,
     tensor,
     torch,
 )
@@ -196,6 +197,18 @@ def test_opcheck(device, dtype):
         view, g = view.detach(), tensor(view.shape, device, dtype, seed=1)
         torch.library.opcheck(OPERATORS.lrn_backward.default, (view, g, *scalars))
         torch.library.opcheck(OPERATORS.lrn.default, (view.requires_grad_(), *scalars))
+
+
+@pytest.mark.slow
+@on_each_device
+def test_a_compiled_model_in_channels_last_under_autocast(device):
+    model = ours.replace(network(device)).to(memory_format=torch.channels_last)
+    x = images(device=device).contiguous(memory_format=torch.channels_last)
+    with torch.autocast(device, torch.bfloat16):
+        pairs = [result_and_gradient(each, x) for each in (compiled(model, "inductor"), model)]
+    for actual, expected in zip(*pairs, strict=True):
+        # The compiler skips some roundings to bfloat16 between the other layers.
+        assert (actual - expected).norm() < 0.02 * expected.norm()
 
 
 def losses(model, device, steps):

@@ -40,6 +40,8 @@ def _denominator(x: Tensor, parameters: Parameters) -> Tensor:
 
 
 def _region_sum(values: Tensor, parameters: Parameters, behind: int, ahead: int) -> Tensor:
+    if any(isinstance(length, int) and length == 0 for length in values.shape):
+        return values  # pooling refuses an empty axis
     for axis in parameters.windowed_axes:
         length, before, after = values.shape[axis], behind, ahead
         if isinstance(length, int):  # a length that is being traced may change
