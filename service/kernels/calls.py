@@ -47,12 +47,23 @@ def load_for_gpu_arrays(backend_name: str) -> Callable[..., Array]:
     return interop.compute
 
 
+def _torch_is_loaded() -> bool:
+    return sys.modules.get("torch") is not None
+
+
+# torch.compile follows the functions below, and fails on sys.modules if that holds a lazy module,
+# as CuPy's are. This mark is `torch.compiler.assume_constant_result` without importing PyTorch.
+_torch_is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def pytorch_intercepts(inputs: Sequence[Array]) -> bool:
     """Whether a tracer, a transform or an unusual tensor rules out direct access to memory."""
-    if not arrays.is_torch(inputs[0]):  # torch.compile follows NumPy code too
-        loaded = "torch._dynamo" in sys.modules
-        return loaded and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
-    torch = sys.modules["torch"]
+    if not _torch_is_loaded():
+        return False
+    import torch
+
+    if not isinstance(inputs[0], torch.Tensor):  # torch.compile follows NumPy code too
+        return bool(torch.compiler.is_dynamo_compiling())
     if (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
@@ -61,21 +72,22 @@ def pytorch_intercepts(inputs: Sequence[Array]) -> bool:
     ):
         return True
     for each in inputs:
-        # Autograd passes some gradients as "zero tensors", which have no memory at all.
-        if isinstance(each, torch.Tensor) and (has_own_dispatch(each) or each._is_zerotensor()):
+        # A subclass such as DTensor carries out operators itself. Autograd passes some gradients
+        # as "zero tensors", which have no memory at all.
+        if isinstance(each, torch.Tensor) and (
+            type(each).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            or each._is_zerotensor()
+        ):
             return True
     return False
 
 
-def has_own_dispatch(tensor: Array) -> bool:
-    """Whether it is of a subclass, such as DTensor, that carries out operators itself."""
-    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
-
-
 def cuts_a_gradient(inputs: Sequence[Array], out: Array | None) -> bool:
     for array in (*inputs, out):
-        if getattr(array, "requires_grad", False) and arrays.is_torch(array):
-            return bool(sys.modules["torch"].is_grad_enabled())
+        if getattr(array, "requires_grad", False) and _torch_is_loaded():
+            import torch
+
+            return bool(torch.is_grad_enabled())
     return False
 
 

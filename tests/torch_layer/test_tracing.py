@@ -1,5 +1,6 @@
 """The layer and `service.kernels` under PyTorch's compiler, tracers and exporters."""
 
+import importlib.util
 import io
 import subprocess
 import sys
@@ -172,6 +173,30 @@ def test_compiled_code_may_hold_numpy_arrays():
     torch.compiler.reset()
     function = torch.compile(lambda x: kernels.lrn(x + 1, 3, alpha=1), backend="eager")
     oracle.check(function(x), x + 1, 3, alpha=1)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        ours.LocalResponseNorm(3),
+        partial(ours.lrn, local_size=3),
+        partial(kernels.lrn, local_size=3),
+        lambda x: torch.from_numpy(kernels.lrn(x.numpy(), 3)),
+    ],
+    ids=["layer", "service.torch", "tensor", "NumPy"],
+)
+def test_compiling_beside_a_lazily_imported_module(call, monkeypatch, tmp_path):
+    """CuPy has such modules. One that loads while the compiler reads sys.modules breaks it."""
+    x = tensor((2, 7, 4, 5))
+    torch.compile(call, backend="eager")(x)  # the compiler's first use looks at every module
+    torch.compiler.reset()
+    (tmp_path / "lazy.py").write_text("import sys; sys.modules[__file__] = sys")
+    spec = importlib.util.spec_from_file_location("lazy", tmp_path / "lazy.py")
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "lazy", module)
+    spec.loader.exec_module(module)
+    assert torch.equal(torch.compile(call, backend="eager")(x), call(x))
 
 
 @pytest.mark.slow

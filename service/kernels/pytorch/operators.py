@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from service.errors import BackendUnavailableError, InvalidTensorError
-from service.kernels.calls import compute, has_own_dispatch, load_for_gpu_arrays, pytorch_intercepts
+from service.kernels.calls import compute, load_for_gpu_arrays, pytorch_intercepts
 from service.kernels.pytorch import composite, onnx_export
 from service.spec.data_types import DataType
 from service.spec.layouts import NCHW, Layout
@@ -66,7 +66,8 @@ def _needs_dispatcher(x: Tensor) -> bool:
 
 def is_foreign(x: Tensor) -> bool:
     """Whether it is of a subclass, such as DTensor, that knows only PyTorch's own operators."""
-    return has_own_dispatch(x) and not isinstance(x, (FakeTensor, FunctionalTensor))
+    has_own_dispatch = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return has_own_dispatch and not isinstance(x, (FakeTensor, FunctionalTensor))
 
 
 def backward(x: Tensor, g: Tensor, parameters: Parameters) -> Tensor:
