@@ -2,23 +2,30 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_ENOUGH_FILES = 1 << 20
+
+
+def _text(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
 
 
 def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
+    return _text(path).split()
 
 
 def _groups(controller: str) -> Iterator[Path]:
     """This process's cgroup folders and their ancestors, since a limit on any of them binds."""
-    for line in _words(_MEMBERSHIP):
+    for line in filter(None, _text(_MEMBERSHIP).split("\n")):
         _, _, rest = line.partition(":")
         controllers, _, name = rest.partition(":")
         if not controllers or controller in controllers.split(","):
@@ -48,3 +55,16 @@ def usable_memory() -> int | None:
         words = _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits, default=None)
+
+
+def raise_file_limit() -> int:
+    """Allow this process as many open files as the system lets it have, and return that count."""
+    if sys.platform == "win32":
+        return _ENOUGH_FILES
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        soft = hard
+    return _ENOUGH_FILES if soft == resource.RLIM_INFINITY else soft

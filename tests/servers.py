@@ -5,7 +5,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -34,6 +36,25 @@ def wait_until(condition, seconds=20):
         time.sleep(0.02)
 
 
+@contextmanager
+def repeating(action):
+    """Run `action` again and again beside the block, and collect what it returns."""
+    results, stop = [], threading.Event()
+
+    def loop():
+        results.append(action())
+        while not stop.wait(0.02):
+            results.append(action())
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(loop)
+        try:
+            yield results
+        finally:
+            stop.set()
+        future.result()
+
+
 class Server:
     def __init__(self, process, port, log):
         self.process, self.port, self._log = process, port, log
@@ -56,6 +77,13 @@ class Server:
     def wait_until_idle(self):
         wait_until(lambda: self.metric("lrn_budget_used_bytes") == 0)
 
+    def wait_until_compiled(self):
+        wait_until(lambda: "the common kernels are all compiled" in self.log(), 240)
+
+    def is_ready(self):
+        """A peer that has no such route counts as ready."""
+        return self.http.get("/health/ready").status_code != 503
+
     def _is_listening(self):
         assert self.process.poll() is None, self.log()
         try:
@@ -66,15 +94,21 @@ class Server:
 
 
 @contextmanager
-def running_server(command=(*LRN, "serve"), port=None, cwd=ROOT, tracebacks=False, **settings):
+def running_server(
+    command=(*LRN, "serve"), port=None, cwd=ROOT, tracebacks=False, ready=None, **settings
+):
     """Start a server with the given settings. On the way out, its log must hold no traceback."""
     port = port or free_port()
+    if ready is None:  # a named back end is ready when its port opens
+        ready = "backend" not in settings
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
         environment = clean_environment(port=port, **settings)
         process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log)
         server = Server(process, port, Path(log.name))
         try:
             wait_until(server._is_listening, 240)
+            if ready:
+                wait_until(server.is_ready, 240)
             yield server
         finally:
             server.http.close()

@@ -12,6 +12,7 @@ from service.api import Settings
             "0::/pod/app",
             {"pod/app/memory.max": "max", "pod/memory.max": "268435456", "pod/app/cpu.max": "1 9"},
         ),
+        ("0::/my app", {"my app/memory.max": "268435456", "my app/cpu.max": "1 9"}),
         (
             "4:memory:/hidden\n3:cpu,cpuacct:/hidden",
             {

@@ -9,7 +9,7 @@ import argparse
 from pydantic import ValidationError
 
 from service.cli.terminal import UsageError
-from service.server.settings import Settings
+from service.core.settings import Settings
 
 _SECRETS = ("api_key", "ssl_keyfile_password")
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         if field.annotation is bool:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
             continue
-        unstated = field.default is None or field.default_factory is not None
+        unstated = field.default in (None, "", ()) or field.default_factory is not None
         default = (
             field.default.human_readable()
             if hasattr(field.default, "human_readable")
@@ -46,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
         source = "--" + name.replace("_", "-") if name in given else f"LRN_{name.upper()}"
         message = first["msg"].removeprefix("Value error, ")
         raise UsageError(f"{source}: {message}" if name else message) from None
-    from service.server.run import serve  # FastAPI is slow to import, and only this needs it
+    from service.serve import serve  # FastAPI is slow to import, and only this needs it
 
     serve(settings)
     return 0

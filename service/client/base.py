@@ -4,6 +4,7 @@ import random
 import ssl
 import time
 from collections.abc import Mapping
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 from typing import Any, Generic, TypeVar
 
@@ -128,12 +129,11 @@ def error_in(response: httpx.Response) -> LrnError:
 def _retry_after(response: httpx.Response) -> float:
     text = response.headers.get("retry-after", "0")
     try:
-        return max(
-            0.0,
-            float(text)
-            if text.isdigit()
-            else parsedate_to_datetime(text).timestamp() - time.time(),
-        )
+        if text.isdigit():
+            return float(text)
+        date = parsedate_to_datetime(text)
+        # HTTP's dates are in GMT, even those in the one form that does not say so.
+        return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
     except (ValueError, OverflowError):
         return 0.0
 

@@ -1,10 +1,13 @@
 """The back ends, fastest first. Each is loaded once, and must pass a self-test."""
 
+import concurrent.futures.thread  # noqa: F401 (its fork hooks must be registered before ours)
 import logging
+import os
+import sys
 import threading
 from functools import cache
 from importlib import import_module
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -22,7 +25,7 @@ _CLASSES = {
 CPU_BACKENDS = ("numba", "numpy")
 
 _logger = logging.getLogger("lrn")
-_loading = threading.Lock()
+_loading = threading.RLock()
 
 
 class Choice(NamedTuple):
@@ -47,14 +50,21 @@ def choose(name: str, candidates: tuple[str, ...] = tuple(_CLASSES)) -> Choice:
 
 
 @cache
+def construct(name: str) -> Backend:
+    """The back end before its self-test, for a caller that wants to compile its kernels first."""
+    module, class_name, _ = _CLASSES[name]
+    backend: Backend = getattr(import_module(module), class_name)()
+    return backend
+
+
+@cache
 def _load(name: str) -> Backend | str:
     """The back end, or why it cannot run."""
-    module, class_name, install = _CLASSES[name]
     try:
-        backend: Backend = getattr(import_module(module), class_name)()
+        backend = construct(name)
         _self_test(backend)
     except ModuleNotFoundError as error:
-        reason = f"{error.name} is not installed (install the {install})"
+        reason = f"{error.name} is not installed (install the {_CLASSES[name][2]})"
     except Exception as error:  # drivers and compilers fail in too many ways to list
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         if "cudaErrorInsufficientDriver" in reason or "cudaErrorNoDevice" in reason:
@@ -66,9 +76,32 @@ def _load(name: str) -> Backend | str:
 
 
 def _self_test(backend: Backend) -> None:
-    x = np.array([1, 2, 3], np.float32).repeat(64).reshape(1, 3, 8, 8)
+    x = np.array([1, 2, 3], np.float32).repeat(144).reshape(1, 3, 12, 12)
     out = np.zeros_like(x)
     backend.compute(Parameters(3, alpha=3, beta=0.75, bias=1), [x], out)
     denominators = np.array([1 + 1 + 4, 1 + 1 + 4 + 9, 1 + 4 + 9]).reshape(1, 3, 1, 1)
     if not np.allclose(out, x / denominators**0.75, rtol=1e-5, atol=0):
         raise BackendUnavailableError("its self-test gave a wrong result")
+
+
+_held_for_fork: list[Any] = []
+
+
+def _before_fork() -> None:
+    """Wait for other threads to finish loading and compiling, or the child would wait for ever."""
+    _loading.acquire()
+    _held_for_fork.append(_loading)
+    if numba_locks := sys.modules.get("numba.core.compiler_lock"):
+        numba_locks.global_compiler_lock.acquire()
+        _held_for_fork.append(numba_locks.global_compiler_lock)
+
+
+def _after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

@@ -13,9 +13,14 @@ def longest(tensors: Tensors) -> int:
     return sum(tensor.accepted_lengths[-1] for tensor in tensors.values())
 
 
+def realigning_bytes(tensors: Tensors) -> int:
+    """The memory for repacking, if padding of an odd length may leave the second one unaligned."""
+    first, *others = tensors.values()
+    unaligned = others and first.length % first.dtype.itemsize
+    return 2 * first.packed_bytes if unaligned else 0
+
+
 def offsets(tensors: Tensors, length: int) -> tuple[int, ...]:
-    if len(tensors) == 1 and length in next(iter(tensors.values())).accepted_lengths:
-        return (0,)
     fitting = [lengths for lengths in _choices(tensors) if sum(lengths) == length]
     if not fitting:
         raise wrong_length(tensors, length)

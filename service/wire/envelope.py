@@ -22,7 +22,7 @@ class TensorText(NamedTuple):
 
 
 class Envelope(NamedTuple):
-    document: Any  # where a tensor stood, it has the tensor's number as a string
+    document: Any  # each tensor is replaced by its index in `tensors`, as a string
     tensors: list[TensorText]
 
     def tensor(self, name: str, placeholder: Any) -> TensorText:
@@ -35,17 +35,19 @@ def is_utf8(body: memoryview) -> bool:
     return json.detect_encoding(bytes(body[:4])).startswith("utf-8")
 
 
-def as_utf8(body: memoryview) -> memoryview:
-    """Convert UTF-16 or UTF-32, which takes at most 1.5 times the body's size."""
+def as_utf8(body: memoryview, out: memoryview) -> memoryview:
+    """Convert UTF-16 or UTF-32 into `out`, which needs 1.5 times the body's size."""
     decoder = codecs.getincrementaldecoder(json.detect_encoding(bytes(body[:4])))()
-    converted = bytearray()
+    length = 0
     try:
         for start in range(0, len(body), PIECE_BYTES):
             piece = bytes(body[start : start + PIECE_BYTES])
-            converted += decoder.decode(piece, start + PIECE_BYTES >= len(body)).encode()
+            converted = decoder.decode(piece, start + PIECE_BYTES >= len(body)).encode()
+            out[length : length + len(converted)] = converted
+            length += len(converted)
     except UnicodeError:
         raise MalformedRequestError("body: expected UTF-8 or UTF-16 text, found neither") from None
-    return memoryview(converted)
+    return out[:length]
 
 
 def split(body: memoryview, tensor_keys: Collection[str]) -> Envelope:
@@ -76,7 +78,7 @@ def _tensor_at(body: memoryview, start: int) -> tuple[TensorText, int]:
     if body[start] == ord('"'):
         end = _find(body, start + 1, b'"')
         return TensorText(body[start + 1 : end], is_string=True), end + 1
-    # An array of numbers holds neither of these, so it ends before the next one.
+    # An array of numbers holds no colon or brace, so it ends before the next of those.
     following = _find(body, start, b":", b"}")
     nearby = max(start, following - jsontext.MAX_DESCRIPTOR_BYTES)
     last = bytes(body[nearby:following]).rfind(b"]")

@@ -26,11 +26,6 @@ class Header(NamedTuple):
     def data_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    @property
-    def strides(self) -> list[int] | None:
-        """In elements, or None if packed."""
-        return [math.prod(self.shape[:axis]) for axis in range(4)] if self.fortran_order else None
-
 
 def header_length(name: str, prefix: bytes) -> int:
     if not prefix.startswith(MAGIC) or len(prefix) < PREFIX_BYTES:

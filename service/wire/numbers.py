@@ -13,6 +13,7 @@ from service.spec.arrays import Array
 from service.wire import PIECE_BYTES
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_QUOTED_NON_FINITE = np.array([f'"{name}"'.encode() for name in _NON_FINITE], object)
 _WHITESPACE = b" \t\r\n"
 _NUMERIC = b"0123456789+-.eE," + _WHITESPACE
 _BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
@@ -20,11 +21,14 @@ _PIECE_ELEMENTS = 1 << 13
 _OPEN, _CLOSE, _COMMA = b"[],"
 
 
-def decode(name: str, text: memoryview, out: Array) -> bool:
-    """Fill the packed array `out`, and return whether the numbers were nested."""
+def is_nested(text: memoryview) -> bool:
+    return bytes(text[1:PIECE_BYTES]).lstrip().startswith(b"[")
+
+
+def decode(name: str, text: memoryview, out: Array) -> None:
+    """Fill the packed array `out`."""
     flat = out.reshape(-1)
-    nested = bytes(text[1:PIECE_BYTES]).lstrip().startswith(b"[")
-    shape = out.shape if nested else flat.shape
+    shape = out.shape if is_nested(text) else flat.shape
     count, shaped = 0, True
     for piece in _pieces(name, text):
         values = _values(name, piece.translate(_BLANK_BRACKETS))
@@ -40,7 +44,6 @@ def decode(name: str, text: memoryview, out: Array) -> bool:
         raise InvalidTensorError(
             f"{name}: expected a flat array, or one nested as the sizes {list(out.shape)}"
         )
-    return nested
 
 
 def _pieces(name: str, text: memoryview) -> Iterator[bytes]:
@@ -120,6 +123,11 @@ def encode(array: Array) -> Iterator[bytes]:
 
 def _dump(array: Array) -> bytes:
     values = np.ascontiguousarray(array, np.float32)
-    first, *rest = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY).split(b"null")
-    names = (f'"{json.dumps(value)}"'.encode() for value in values[~np.isfinite(values)].tolist())
-    return first + b"".join(name + after for name, after in zip(names, rest, strict=True))
+    text = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)
+    special = values[~np.isfinite(values)]  # orjson writes each of these as null
+    if not special.size:
+        return text
+    if np.isnan(special).all():
+        return text.replace(b"null", b'"NaN"')
+    names = _QUOTED_NON_FINITE[(special > 0) + 2 * (special < 0)]
+    return text.replace(b"null", b"%b") % tuple(names.tolist())

@@ -7,20 +7,20 @@ import time
 from pathlib import Path
 
 from service.cli import main
-from service.server.engine import Engine
+from service.core.engine import Engine
 
 
 def hold_workers(folder):
     """Each computation leaves a file, then waits until the file `go` exists."""
     compute = Engine.compute
 
-    def held(engine, job, inputs):
+    def held(engine, job, *operands):
         (folder / f"started-{time.monotonic_ns()}").touch()
         while not (folder / "go").exists():
             time.sleep(0.01)
         if (folder / "fail").exists():
             raise RuntimeError("a bug")
-        return compute(engine, job, inputs)
+        return compute(engine, job, *operands)
 
     Engine.compute = held
 

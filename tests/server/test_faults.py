@@ -48,6 +48,19 @@ def test_a_bug_fails_one_request_and_is_logged(tmp_path):
         server.wait_until_idle()
 
 
+def test_a_running_kernel_does_not_delay_the_exit_past_the_shutdown_timeout(tmp_path):
+    with (
+        running_server(
+            FAULTY, backend="numpy", test_hold=tmp_path, shutdown_timeout_seconds=1
+        ) as server,
+        server.connect() as connection,
+    ):
+        connection.sendall(head(X) + X.tobytes())
+        wait_until(lambda: list(tmp_path.glob("started-*")))
+        server.process.terminate()
+        assert server.process.wait(20) == 0  # the kernel is held for ever
+
+
 @pytest.mark.gpu
 def test_gpu_out_of_memory_fails_one_request():
     with running_server(backend="cuda", gpu_memory_bytes="32MiB") as server:

@@ -46,6 +46,9 @@ def test_chunked_compressed_and_undeclared_bodies(server, form):
     del headers["Content-Type"]
     check(server, form, x, headers=headers)
     check(server, form, x, headers=headers | {"Content-Type": "application/x-www-form-urlencoded"})
+    check(server, form, x, headers=headers | {"Content-Type": "text/plain;charset=UTF-8"})
+    members = b"".join(map(gzip.compress, (body[:99], b"", body[99:])))
+    check(server, form, x, content=members, headers=headers | {"Content-Encoding": "gzip"})
 
 
 @pytest.mark.parametrize("form", ["base64", "nested"])
@@ -176,6 +179,7 @@ REFUSALS = [
     ({"content": b"a,b", "headers": {"Content-Type": "text/csv"}}, 415, "text/csv"),
     ({"content": X.tobytes()}, 415, "LRN-Descriptor"),
     ({"content": b"{}", "headers": {"Content-Encoding": "br"}}, 415, "'br'"),
+    ({"content": b"{}", "headers": [("Content-Encoding", "gzip")] * 2}, 415, "'gzip, gzip'"),
     ({"content": b"1234", "headers": {"Content-Type": requests.BINARY}}, 422, "LRN-Descriptor"),
     (
         {"content": b"1234", "headers": binary_headers(descriptor(X, InputTensor=HUGE))},
@@ -225,6 +229,7 @@ def test_unknown_routes_and_methods(server):
     assert response.headers["Allow"] == "POST"
 
 
+@pytest.mark.slow
 def test_a_308_megabyte_batch_passes_by_default(server):
     image = tensor((1, 192, 56, 56))
     x = np.broadcast_to(image, (128, 192, 56, 56))

@@ -5,7 +5,6 @@ import json
 import random
 import socket
 import struct
-import threading
 import time
 import urllib.error
 import urllib.request
@@ -21,27 +20,9 @@ import pytest
 from tests import oracle, requests
 from tests.requests import assert_problem, head, read_reply
 from tests.samples import STRONG, tensor
-from tests.servers import running_server, wait_until
+from tests.servers import repeating, running_server, wait_until
 
 MIB = 1 << 20
-
-
-@contextmanager
-def repeating(action):
-    """Run `action` again and again beside the block, and collect what it returns."""
-    results, stop = [], threading.Event()
-
-    def loop():
-        while not stop.wait(0.02):
-            results.append(action())
-
-    with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(loop)
-        try:
-            yield results
-        finally:
-            stop.set()
-        future.result()
 
 
 def checksum_of_reply(server, x):
@@ -55,6 +36,7 @@ def checksum_of_reply(server, x):
     return status, zlib.crc32(body) if status == 200 else json.loads(body)["code"]
 
 
+@pytest.mark.slow
 def test_a_flood_of_large_uploads():
     x, small = tensor((32, 96, 55, 55)), tensor((1, 8, 4, 4))
     with running_server(memory_budget_bytes="512MiB") as server:
@@ -195,6 +177,7 @@ def test_expansion_is_counted(crowded, small_server):
     assert crowded.memory() - before < 64 * MIB
 
 
+@pytest.mark.slow
 def test_memory_is_flat_after_a_soak():
     tensors = [tensor((batch, 16, 64, 64)) for batch in (1, 3, 8)]
     good = [requests.encode(form, x) for x in tensors for form in ("binary", "base64", "npy")]

@@ -24,6 +24,14 @@ def test_the_stored_document_is_current(server):
     assert codes == [error.code for error in SERVER_ERRORS]
 
 
+def test_no_request_field_has_a_default_which_generators_would_make_required():
+    for name in ("LrnDescriptor", "LrnGradDescriptor", "TensorDescriptor", "InferRequest"):
+        fields = DOCUMENT["components"]["schemas"][name]["properties"]
+        assert [field for field, schema in fields.items() if "default" in schema] == []
+    beta = DOCUMENT["components"]["schemas"]["LrnDescriptor"]["properties"]["Beta"]
+    assert beta["description"] == "By default 0.75."
+
+
 @pytest.mark.parametrize(("path", "body"), EXAMPLES)
 def test_every_example_works(server, path, body):
     assert server.http.post(path.format(model="lrn", version=1), json=body).status_code == 200
@@ -35,6 +43,7 @@ def test_the_docs_page_needs_no_other_host(server):
     assert server.http.get("/docs/swagger-ui-bundle.js").status_code == 200
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_fault(small_server, tmp_path):
     # A schema cannot say that a payload's length must fit the descriptor, nor list every accepted
     # spelling, so which requests are accepted is left to the other tests.

@@ -37,6 +37,7 @@ def test_it_listens_on_loopback_and_says_what_it_runs_on(server):
     info = server.http.get("/info").json()
     assert info["backend"] == ("cuda" if has_gpu() else "numba")
     assert has_gpu() or info["passed_over"]["cuda"] in server.log()
+    assert "WARNING" not in server.log()
 
 
 def test_the_key_guards_every_route_but_health(guarded):
@@ -169,6 +170,7 @@ def test_pipelined_requests_are_answered_in_order(server):
             )
 
 
+@pytest.mark.slow
 def test_mutated_framing_never_causes_a_server_error():
     chunked = (
         b"POST /lrn?LocalSize=3 HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n"

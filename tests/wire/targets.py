@@ -1,13 +1,16 @@
 """Properties of the parsers that must hold for any bytes. Hypothesis and Atheris both drive them.
 
-A parser may refuse its input with the project's own errors. What it accepts must mean what the
-standard library says it means.
+What a parser accepts must mean what the standard library says it means. What the standard library
+reads as plainly valid, the parser must accept. Each target returns whether its parser accepted.
 """
 
 import base64
 import io
 import json
+import re
+import warnings
 from contextlib import suppress
+from urllib.parse import parse_qsl
 
 import numpy as np
 
@@ -19,54 +22,116 @@ from tests import requests
 from tests.samples import tensor
 
 
+def parsed(parser, must_accept):
+    """The parser's result, or None if it refuses with one of the project's errors."""
+    try:
+        return parser()
+    except LrnError as error:
+        assert not must_accept, f"valid input was refused: {error}"  # noqa: PT017
+        return None
+
+
+def or_none(reference):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return reference()
+    except Exception:
+        return None
+
+
 def descriptor(data):
-    with suppress(LrnError):
-        normalised = parse_either(jsontext.parse_bytes(data, "descriptor")).normalised()
-        assert parse_either(json.loads(json.dumps(normalised))).normalised() == normalised
+    def read(text):
+        return parse_either(jsontext.parse_bytes(text, "descriptor")).normalised()
+
+    # No other parser knows descriptors, so a seed is the valid input here, however it is spaced.
+    is_seed = data.split() == SEEDS[descriptor][0].split() and or_none(lambda: json.loads(data))
+    if normalised := parsed(lambda: read(data), is_seed):
+        assert read(json.dumps(normalised).encode()) == normalised
+    return normalised is not None
 
 
 def base64_string(data):
-    with suppress(LrnError):
-        decoded = b"".join(base64_text.decode("input", memoryview(data)))
+    strict = or_none(lambda: base64.b64decode(data, validate=True))
+    canonical = strict is not None and base64.b64encode(strict) == data
+    decoded = parsed(lambda: b"".join(base64_text.decode("input", memoryview(data))), canonical)
+    if decoded is not None:
         text = json.loads('"' + data.decode() + '"', strict=False)
         digits = text.translate(str.maketrans("-_", "+/", "\r\n")).rstrip("=")
         assert decoded == base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+    return decoded is not None
 
 
 def number_array(data):
-    out = np.empty((1, 2, 1, 2), np.float32)
-    with suppress(LrnError):
-        nested = numbers.decode("input", memoryview(b"[" + data + b"]"), out)
-        expected = np.array(json.loads(b"[" + data + b"]"), np.float64).astype(np.float32)
-        np.testing.assert_array_equal(out if nested else out.ravel(), expected, strict=True)
+    text, out = b"[" + data + b"]", np.empty((1, 2, 1, 2), np.float32)
+    reference = or_none(lambda: np.array(json.loads(text)))
+    plain = (
+        reference is not None
+        and re.fullmatch(rb"([][ ]{0,5}-?[\d.]{1,8}(e\d)?[][ ]{0,5}(,|\Z))+", data)
+        and reference.shape in (out.shape, (out.size,))
+    )
+    accepted = parsed(lambda: numbers.decode("input", memoryview(text), out) or True, plain)
+    if accepted:
+        expected = np.array(json.loads(text), np.float64).astype(np.float32)
+        found = out if numbers.is_nested(memoryview(text)) else out.ravel()
+        np.testing.assert_array_equal(found, expected, strict=True)
+    return bool(accepted)
 
 
 def json_body(data):
-    with suppress(LrnError):
+    def split():
         body = memoryview(data)
-        split = envelope.split(
-            body if envelope.is_utf8(body) else envelope.as_utf8(body), ["input"]
-        )
-        if isinstance(split.document, dict) and isinstance(split.document.get("input"), str):
-            text = split.tensor("input", split.document["input"])
-            with suppress(ValueError):  # the tensor's own text is judged later
-                whole = json.loads(data)["input"]
-                part = bytes(text.text).decode()
-                assert repr(json.loads(f'"{part}"' if text.is_string else part)) == repr(whole)
+        if not envelope.is_utf8(body):
+            body = envelope.as_utf8(body, memoryview(bytearray(len(body) * 3 // 2)))
+        return envelope.split(body, ["input"])
+
+    # Written again by the standard library, a valid body has no repeated key or odd escape.
+    whole = or_none(lambda: json.loads(data))
+    plain = (
+        isinstance(whole, dict)
+        and len(data) < 1000
+        and or_none(lambda: json.dumps(whole).encode()) == data
+        and list(whole) == ["descriptor", "input"]
+        and re.fullmatch(r'"[\w+/=]*"|[][\d.e, -]*', json.dumps(whole["input"]))
+        and not re.search(r'input"|[{[]{6}', json.dumps(whole["descriptor"]).lower())
+    )
+    found = parsed(split, plain)
+    if found and isinstance(found.document, dict) and isinstance(found.document.get("input"), str):
+        text = found.tensor("input", found.document["input"])
+        with suppress(ValueError):  # the tensor's own text is judged later
+            expected, part = json.loads(data)["input"], bytes(text.text).decode()
+            assert repr(json.loads(f'"{part}"' if text.is_string else part)) == repr(expected)
+    return found is not None
 
 
 def npy_file(data):
-    with suppress(LrnError):
+    def read():
         length = npy.header_length("input", data[: npy.PREFIX_BYTES])
-        header = npy.parse_header("input", data[:length])
-        if header.data_bytes == len(data) - length and data[6:8] == b"\1\0":
-            assert np.load(io.BytesIO(data)).shape == header.shape
+        return length, npy.parse_header("input", data[:length])
+
+    # NumPy would allocate whatever a damaged header promises, so it is shown only short shapes.
+    array = None if re.search(rb"\d{6}", data) else or_none(lambda: np.load(io.BytesIO(data)))
+    plain = isinstance(array, np.ndarray) and array.dtype == "f4" and array.ndim == 4 and array.size
+    found = parsed(read, plain)
+    if found and found[1].data_bytes == len(data) - found[0] and data[6:8] == b"\1\0":
+        loaded = np.load(io.BytesIO(data))
+        assert (loaded.shape, loaded.dtype) == (found[1].shape, found[1].dtype)
+    return found is not None
 
 
 def query_string(data):
-    with suppress(LrnError):
-        scalars = query.parse(data)
-        assert all(isinstance(value, str | int | float) for value in scalars.values())
+    pairs = parse_qsl(data.decode("latin-1").replace("+", "%2B"), keep_blank_values=True)
+    scalars = parsed(lambda: query.parse(data), len(dict(pairs)) == len(pairs) < 1000)
+    if scalars is not None:
+        assert list(scalars) == [name for name, _ in pairs]
+        for (_, text), value in zip(pairs, scalars.values(), strict=True):
+            if isinstance(value, bool):
+                assert str(value).lower() == text.lower()
+            elif isinstance(value, str):
+                assert value == text
+                assert not re.fullmatch(r"-?[0-9]+(\.[0-9]+)?|true|false", text)
+            else:
+                assert float(value) == float(text)
+    return scalars is not None
 
 
 _X = tensor((1, 2, 1, 2))

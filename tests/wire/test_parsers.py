@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from service import errors
-from service.wire import base64_text, envelope, numbers
+from service.spec import jsontext
+from service.wire import base64_text, envelope, npy, numbers, query
 from tests.samples import tensor
 from tests.wire import targets
 
@@ -37,6 +38,20 @@ def test_mutated_input_is_refused_or_read_rightly(target, data):
         at = data.draw(st.integers(0, len(text)))
         text[at : at + data.draw(st.integers(0, 3))] = data.draw(st.sampled_from(FRAGMENTS))
     target(bytes(text))
+
+
+@pytest.mark.parametrize("target", targets.SEEDS, ids=lambda target: target.__name__)
+def test_every_seed_is_accepted_and_a_parser_that_refuses_all_fails(target, monkeypatch):
+    assert all(map(target, targets.SEEDS[target]))
+
+    def refuse(*_):
+        raise errors.MalformedRequestError("no")
+
+    parsers = {base64_text: "decode", numbers: "decode", envelope: "split", query: "parse"}
+    for module, name in (parsers | {npy: "parse_header", jsontext: "parse_bytes"}).items():
+        monkeypatch.setattr(module, name, refuse)
+    with pytest.raises(AssertionError, match="valid input was refused"):
+        list(map(target, targets.SEEDS[target]))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +96,8 @@ def test_numbers_survive_the_round_trip(shape, dtype, monkeypatch):
         text = b"".join(numbers.encode(array))
         np.testing.assert_array_equal(np.array(json.loads(text), dtype), array, strict=True)
         out = np.zeros_like(x)
-        assert numbers.decode("input", memoryview(text), out) == (array is x)
+        assert numbers.is_nested(memoryview(text)) == (array is x)
+        numbers.decode("input", memoryview(text), out)
         np.testing.assert_array_equal(out, x)
 
 

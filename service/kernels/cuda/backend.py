@@ -12,7 +12,10 @@ from cupy.cuda import runtime
 from service.errors import BackendUnavailableError, GpuOutOfMemoryError
 from service.kernels.backend import Backend
 from service.kernels.cuda import driver
+from service.kernels.cuda.compiler import compile_variant
 from service.kernels.cuda.dispatch import run_on_device
+from service.kernels.cuda.launches import variants_for
+from service.kernels.cuda.variants import Variant
 from service.kernels.plan import Plan
 from service.spec.arrays import Array
 
@@ -29,6 +32,7 @@ class CudaBackend(Backend):
         self.device = runtime.getDeviceProperties(runtime.getDevice())["name"].decode()
         # Host arrays use a pool of their own, so its limit does not bind the caller's CuPy code.
         self.pool = cupy.cuda.MemoryPool()
+        self._compiled: set[Variant] = set()
 
     def limit_memory(self, limit: int | None) -> int:
         """Bound the device memory used for host arrays; by default to 80% of what is free."""
@@ -43,6 +47,19 @@ class CudaBackend(Backend):
 
     def scratch_bytes(self, plan: Plan) -> int:
         return 0
+
+    def kernel_key(self, plan: Plan) -> tuple[Variant, ...]:
+        """Equal for two plans exactly when they run the same compiled code."""
+        return variants_for(plan, True)
+
+    def is_warm(self, plan: Plan) -> bool:
+        return self._compiled.issuperset(self.kernel_key(plan))
+
+    def compile(self, plan: Plan) -> None:
+        with translated_errors():
+            for variant in self.kernel_key(plan):
+                compile_variant(variant)
+                self._compiled.add(variant)
 
     def check_health(self) -> None:
         check_context()

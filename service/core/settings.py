@@ -1,8 +1,10 @@
 """The server's settings. Each is also an LRN_* variable and, unless secret, a flag."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ByteSize,
     Field,
@@ -11,7 +13,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from service.kernels.registry import BackendName
 from service.machine import usable_memory
@@ -21,6 +23,29 @@ _GIB = 1 << 30
 Bytes = Annotated[ByteSize, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _any_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def _comma_separated(value: Any) -> Any:
+    items = value.split(",") if isinstance(value, str) else value
+    return [text for item in items if (text := str(item).strip().lower())]
+
+
+def _origin(text: str) -> str:
+    """An origin as browsers send it, with no final slash and no default port."""
+    if text != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+/?", text):
+        raise ValueError("expected *, or origins such as https://app.example:8443, with no path")
+    default_port = ":443" if text.startswith("https:") else ":80"
+    return text.removesuffix("/").removesuffix(default_port)
+
+
+def _prefix(text: str) -> str:
+    if not re.fullmatch(r"(/[\w.~%-]+)*/?", text, re.ASCII):
+        raise ValueError("expected a path such as /lrn")
+    return text.removesuffix("/")
+
+
+Origin = Annotated[str, AfterValidator(_origin)]
+_listed = BeforeValidator(_comma_separated)
 
 
 def _default_budget() -> Any:
@@ -39,6 +64,16 @@ class Settings(BaseSettings):
     api_key: SecretStr | None = Field(
         default=None, description="key that every route but health asks for"
     )
+    public: Annotated[tuple[Literal["docs", "metrics"], ...], NoDecode, _listed] = Field(
+        default=(), description="what stays open beside a key: docs, metrics or docs,metrics"
+    )
+    root_path: Annotated[str, AfterValidator(_prefix)] = Field(
+        default="", description="prefix that a proxy strips, such as /lrn"
+    )
+    cors_origins: Annotated[tuple[Origin, ...], NoDecode, _listed] = Field(
+        default=(), description="origins whose pages may call, with commas between them"
+    )
+    max_connections: int = Field(default=4096, ge=1, description="open connections of a worker")
 
     memory_budget_bytes: Bytes = Field(
         default_factory=_default_budget,
@@ -59,6 +94,9 @@ class Settings(BaseSettings):
         default=64, ge=0, description="requests of each size class that may wait for memory"
     )
     queue_timeout_seconds: Seconds = Field(default=5, description="longest wait for memory")
+    spool_bytes: Bytes = Field(
+        default=ByteSize(4 * _GIB), description="disk space for JSON bodies that wait for memory"
+    )
 
     header_timeout_seconds: Seconds = Field(
         default=10, description="time to send a request's headers"

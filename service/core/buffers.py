@@ -4,6 +4,7 @@ A block returns to the pool only when the last view of it has died. The event lo
 whatever it has not sent yet, so no reply can be overwritten by another request.
 """
 
+import math
 import mmap
 import threading
 import time
@@ -17,7 +18,7 @@ import numpy as np
 
 from service.spec.arrays import Array
 
-_SMALLEST_POOLED = 1 << 17
+SMALLEST_POOLED = 1 << 17
 _HUGE_PAGE = 2 << 20
 
 Allocator = Callable[[int], Any]
@@ -25,14 +26,14 @@ Allocator = Callable[[int], Any]
 
 def capacity(size: int) -> int:
     """What a buffer really takes: it is rounded up by at most 1/16, so that near sizes share."""
-    if size < _SMALLEST_POOLED:
+    if size < SMALLEST_POOLED:
         return size
     step = 1 << (size.bit_length() - 5)
     return -(-size // step) * step
 
 
 def pageable(size: int) -> Any:
-    """Straight from the system, so that dropping it really returns it."""
+    """Memory mapped from the system. Unlike malloc's, it goes back to the system when dropped."""
     if not hasattr(mmap, "MAP_PRIVATE"):
         return mmap.mmap(-1, size)
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -40,6 +41,12 @@ def pageable(size: int) -> Any:
         with suppress(AttributeError, OSError):
             block.madvise(mmap.MADV_HUGEPAGE)
     return block
+
+
+def drop_pages(buffer: Array) -> None:
+    """Give a pageable buffer's memory back. It keeps its address, so views of it stay valid."""
+    with suppress(AttributeError):  # small buffers have no pages of their own
+        buffer.base.obj.madvise(mmap.MADV_DONTNEED)
 
 
 class _Idle(NamedTuple):
@@ -50,11 +57,15 @@ class _Idle(NamedTuple):
 
 
 class BufferPool:
-    def __init__(self) -> None:
+    """Freeing pinned memory waits for the GPU, so `trim` leaves the freeing to another thread."""
+
+    def __init__(self, run_later: Callable[[Callable[[], None]], None]) -> None:
+        self._run_later = run_later
         # Finalizers run on any thread, even within this class's methods, so they take no lock.
         self._returned: deque[_Idle] = deque()
         self._idle: list[_Idle] = []
-        self._lock = threading.Lock()
+        self._trimmed: deque[_Idle] = deque()
+        self._lock, self._freeing = threading.Lock(), threading.Lock()
 
     @property
     def idle_bytes(self) -> int:
@@ -63,30 +74,40 @@ class BufferPool:
 
     def reuse(self, size: int, allocator: Allocator) -> Array | None:
         """Bytes with arbitrary contents, or None if they would have to be allocated."""
-        if size < _SMALLEST_POOLED:
+        if size < SMALLEST_POOLED:
             return np.empty(size, np.uint8)
         wanted = (capacity(size), allocator)
         with self._lock:
             idle = self._collected()
-            # The latest first: it may still be in the processor's cache.
+            # The latest block may still be in the processor's cache.
             at = next((at for at in reversed(range(len(idle))) if idle[at][:2] == wanted), None)
             return None if at is None else self._lend(idle.pop(at).block, size, allocator)
 
     def take(self, size: int, allocator: Allocator) -> Array:
-        reused = self.reuse(size, allocator)
-        return self._lend(allocator(capacity(size)), size, allocator) if reused is None else reused
+        """Like `reuse`, but it allocates if it must. That can block, so keep it off the loop."""
+        if (reused := self.reuse(size, allocator)) is not None:
+            return reused
+        self._free_trimmed()  # or the old blocks and the new one could together pass the budget
+        return self._lend(allocator(capacity(size)), size, allocator)
 
-    def trim(self, keep_bytes: float, max_age: float = float("inf")) -> None:
+    def trim(self, keep_bytes: float, max_age: float = math.inf) -> None:
+        """Drop the oldest idle blocks."""
         if not (self._idle or self._returned):
             return
         with self._lock:
             idle = self._collected()
-            excess, oldest = (
-                sum(each.size for each in idle) - keep_bytes,
-                time.monotonic() - max_age,
-            )
+            excess = sum(each.size for each in idle) - keep_bytes
+            oldest = time.monotonic() - max_age
             while idle and (excess > 0 or idle[0].since < oldest):
-                excess -= idle.pop(0).size
+                excess -= idle[0].size
+                self._trimmed.append(idle.pop(0))
+        if self._trimmed:
+            self._run_later(self._free_trimmed)
+
+    def _free_trimmed(self) -> None:
+        with self._freeing:
+            while self._trimmed:
+                self._trimmed.popleft()
 
     def _collected(self) -> list[_Idle]:
         while self._returned:

@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from service.server.settings import Settings
+from service.core.settings import Settings
 
 
 class _JsonFormatter(logging.Formatter):

@@ -1,0 +1,1 @@
+"""A request's life, from admission to release. Nothing here knows HTTP."""

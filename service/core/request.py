@@ -1,0 +1,191 @@
+"""One request's life: reserve memory, take buffers, compute, release.
+
+What a request costs is worked out here and nowhere else.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Protocol, Self, TypeVar
+
+from service.core.admission import Reservation
+from service.core.buffers import SMALLEST_POOLED, Allocator, capacity, drop_pages, pageable
+from service.core.engine import Engine
+from service.core.jobs import Job
+from service.errors import BackendUnavailableError, OverloadedError
+from service.spec.arrays import Array
+from service.wire import PIECE_BYTES, envelope
+
+T = TypeVar("T")
+
+# Every request has buffers in the socket and the parser, and pieces that are being converted.
+_BASE_BYTES, _MAX_PIECES_BYTES = 32 << 10, 1 << 20
+# Until its descriptor is read, JSON is taken to be base64: the text, the input and the output.
+_JSON_EXPANSION = 1 + 3 / 4 + 3 / 4
+# Parsing one piece of numbers takes this many bytes of Python objects for each byte of text.
+_NUMBERS_EXPANSION = 48
+# Handing less than this to a thread would hold the event loop longer than doing the work does.
+_MAX_INLINE_BYTES = 8 << 10
+
+
+class Body(Protocol):
+    """Where a request's bytes come from."""
+
+    seconds: float  # spent waiting for the client
+
+    async def read(self, most: int) -> memoryview:
+        """The next bytes, or none at the end."""
+
+    async def fill(self, target: memoryview) -> int:
+        """Read until `target` is full or the body ends, and return the count."""
+
+    async def read_ahead(self) -> bool:
+        """If the body is short, wait for all of it. Returns whether all of it has come."""
+
+    def check_connected(self) -> None:
+        """Raise if the client has left."""
+
+
+def _with_overhead(size: float) -> int:
+    return int(size + _BASE_BYTES + min(size, _MAX_PIECES_BYTES))
+
+
+class LrnRequest:
+    """Use it in a `with` block that lasts until the reply has been sent."""
+
+    def __init__(self, engine: Engine, body: Body) -> None:
+        engine.check_alive()
+        self.engine, self._body = engine, body
+        self._reservation = Reservation(engine.admission)
+        self._text: Array | None = None
+        self._has_tensors = False
+        self._compute_seconds = 0.0
+        self._computed_at: float | None = None
+        self.backend: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        self.release()
+        if isinstance(error, BackendUnavailableError):
+            self.engine.fail(error)
+        if self._computed_at is not None:
+            seconds = self.seconds | {"download": time.perf_counter() - self._computed_at}
+            for stage, histogram in self.engine.metrics.stage_seconds.items():
+                histogram.observe(seconds[stage])
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        queue, upload = self._reservation.waited, self._body.seconds
+        return {"queue": queue, "upload": upload, "compute": self._compute_seconds}
+
+    def release(self) -> None:
+        self._text = None
+        self._reservation.release()
+
+    async def read_json(self, length: int | None) -> memoryview:
+        """Admit the request by its JSON's length, and read that much. None means all the body."""
+        if length is None:
+            self._text = await self._read_to_end()
+        else:
+            await self._reserve(_JSON_EXPANSION * capacity(length))
+            self._text = await self._take(length, pageable)
+            length = await self._body.fill(memoryview(self._text))
+        text = memoryview(self._text)[:length]
+        if envelope.is_utf8(text):
+            return text
+        self._text = await self._take(len(text) * 3 // 2, pageable)
+        converted = memoryview(self._text)
+        return await self.run(lambda: envelope.as_utf8(text, converted), len(text))
+
+    async def _read_to_end(self) -> Array:
+        """The reservation grows with the body while it can. After that the body goes to disk."""
+        async with self.engine.spool.file() as file:
+            while piece := await self._body.read(PIECE_BYTES):
+                cost = _with_overhead(_JSON_EXPANSION * capacity(file.size + len(piece)))
+                self.engine.admission.lane_for(cost, False)  # refuses what could never fit
+                if not (file.on_disk or self._reservation.try_resize(cost)):
+                    await file.move_to_disk()
+                    self._reservation.release()
+                await file.write(piece)
+            await self._reserve(_JSON_EXPANSION * capacity(file.size))
+            text = await self._take(file.size, pageable)
+            await file.read_into(memoryview(text))
+        return text
+
+    async def admit(self, job: Job, input_bytes: Sequence[int], numbers_bytes: int = 0) -> None:
+        """Reserve for the inputs' buffers, the output, the scratch and any JSON that was read.
+
+        `numbers_bytes` is the length of the longest array of numbers that is still to be parsed.
+        """
+        text_bytes = 0 if self._text is None else len(self._text)
+        buffers = sum(map(capacity, (text_bytes, *input_bytes, job.descriptor.output.length)))
+        parsing = _NUMBERS_EXPANSION * min(numbers_bytes, PIECE_BYTES)
+        await self._reserve(buffers + parsing + job.scratch_bytes)
+
+    async def _reserve(self, size: float) -> None:
+        """Resize the reservation. A request that must wait for that first gives its memory up."""
+        cost, reservation = _with_overhead(size), self._reservation
+        uploaded = cost <= self.engine.admission.largest_quick and await self._body.read_ahead()
+        if reservation.try_resize(cost, uploaded):
+            return
+        if self._has_tensors:
+            raise OverloadedError("the memory budget is in use")
+        if self._text is None or len(self._text) < SMALLEST_POOLED:
+            await reservation.wait_for(cost, uploaded)
+            return
+        async with self.engine.spool.file() as file:
+            await file.move_to_disk()
+            await file.write(memoryview(self._text))
+            drop_pages(self._text)
+            await reservation.wait_for(cost, uploaded)
+            await file.read_into(memoryview(self._text))
+
+    async def buffer(self, job: Job, size: int) -> Array:
+        """Bytes for a tensor that `admit` has counted."""
+        self._has_tensors = True
+        return await self._take(size, job.allocator)
+
+    async def _take(self, size: int, allocator: Allocator) -> Array:
+        pool = self.engine.buffers
+        reused = pool.reuse(size, allocator)
+        return await asyncio.to_thread(pool.take, size, allocator) if reused is None else reused
+
+    async def compute(self, job: Job, inputs: Sequence[Array]) -> Array:
+        """Compute into a new buffer, and return the output's bytes."""
+        tensor = job.descriptor.output
+        memory = await self.buffer(job, tensor.length)
+        if tensor.length > tensor.packed_bytes:  # padding must not show an earlier request's data
+            await self.run(lambda: memory.fill(0), tensor.length)
+        await self.compute_into(job, inputs, tensor.view(memory))
+        return memory
+
+    async def compute_into(self, job: Job, inputs: Sequence[Array], out: Array) -> None:
+        engine, backend = self.engine, job.backend
+        if not backend.is_warm(job.plan):
+            start = time.perf_counter()
+            # Other requests share the future, so this one's cancellation must not reach it.
+            await asyncio.shield(asyncio.wrap_future(engine.compiler.submit(backend, job.plan)))
+            self._compute_seconds += time.perf_counter() - start
+        # Even the smallest launch may wait for the GPU, which the event loop must never do.
+        size = job.tensor_bytes + (_MAX_INLINE_BYTES if backend.name == "cuda" else 0)
+        await self.run(lambda: engine.compute(job, inputs, out), size)
+        self.backend, self._computed_at = backend.name, time.perf_counter()
+
+    async def run(self, work: Callable[[], T], size: int, holds_gil: bool = False) -> T:
+        """Do work on about `size` bytes, unless the client has left before it can start."""
+
+        def unless_abandoned() -> T:
+            self._body.check_connected()
+            return work()
+
+        start = time.perf_counter()
+        try:
+            if size <= _MAX_INLINE_BYTES:
+                return unless_abandoned()
+            return await self.engine.in_thread(unless_abandoned, size, holds_gil)
+        finally:
+            if self._computed_at is None:
+                self._compute_seconds += time.perf_counter() - start

@@ -1,1 +1,0 @@
-"""What stands behind the routes of `service.api`. Nothing here is public."""

@@ -1,0 +1,41 @@
+"""Bounds on a worker's connections, and on the memory that they hold outside the budget."""
+
+from typing import Protocol
+
+from service.core.settings import Settings
+
+_MIN_HELD_BYTES = 8 << 20
+
+
+class Evictable(Protocol):
+    def evict(self) -> None: ...
+
+
+class ConnectionLimits:
+    """Tracks the connections that are idle or whose request is unfinished, oldest first.
+
+    Beyond a limit the oldest of those are closed, so that a new client always gets in.
+    """
+
+    def __init__(self, settings: Settings, max_connections: int) -> None:
+        self.settings, self.max_connections = settings, max_connections
+        self._max_held = max(settings.memory_budget_bytes // 8, _MIN_HELD_BYTES)
+        self._evictable: dict[Evictable, int] = {}
+        self._held = 0
+
+    def track(self, connection: Evictable, held_bytes: int) -> None:
+        self._held += held_bytes - self._evictable.get(connection, 0)
+        self._evictable[connection] = held_bytes
+        while self._held > self._max_held:
+            self._evict(next(each for each, held in self._evictable.items() if held))
+
+    def forget(self, connection: Evictable) -> None:
+        self._held -= self._evictable.pop(connection, 0)
+
+    def make_room(self, open_connections: int) -> None:
+        for _ in range(min(open_connections - self.max_connections, len(self._evictable))):
+            self._evict(next(iter(self._evictable)))
+
+    def _evict(self, connection: Evictable) -> None:
+        self.forget(connection)
+        connection.evict()

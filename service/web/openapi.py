@@ -1,0 +1,115 @@
+"""Pieces of the OpenAPI document that the routes share. Each route has its own text beside it."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from service.errors import SERVER_ERRORS
+from service.web.problems import title
+from service.wire import JSON, PROBLEM
+
+Json = dict[str, Any]
+
+TEXT: Json = {"type": "string"}
+COUNT: Json = {"type": "integer"}
+BYTES: Json = {"schema": {"type": "string", "format": "binary"}}
+COMPUTE_STATUSES = (400, 401, 408, 413, 415, 422, 503)
+EXAMPLE_VALUES = [1.0, 2.0, 4.0]
+EXAMPLE_SCALARS = {"LocalSize": 2, "Alpha": 1, "Beta": 1, "Bias": 0}
+
+REPLY_HEADERS = {
+    "LRN-Backend": "The back end that computed the reply: cuda, numba or numpy.",
+    "Server-Timing": "Milliseconds in the queue, the upload and the computation.",
+    "X-Request-ID": "The caller's, if it is short and plain, or else a new one.",
+}
+
+
+def ref(name: str) -> Json:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def object_of(required: Json, optional: Json | None = None, **more: Any) -> Json:
+    properties = required | (optional or {})
+    return {"type": "object", "properties": properties, "required": list(required), **more}
+
+
+def array_of(items: Json) -> Json:
+    return {"type": "array", "items": items}
+
+
+def parameter(name: str, place: str, description: str, schema: Json = TEXT) -> Json:
+    return {"name": name, "in": place, "description": description, "schema": schema}
+
+
+def request_body(schema: Json, examples: Json, *binary_types: str) -> Json:
+    named = {name: {"value": value} for name, value in examples.items()}
+    content = {JSON: {"schema": schema, "examples": named}} | dict.fromkeys(binary_types, BYTES)
+    return {"required": True, "content": content}
+
+
+def result(schema: Json, *binary_types: str) -> dict[int | str, Json]:
+    headers = {name: {"description": text, "schema": TEXT} for name, text in REPLY_HEADERS.items()}
+    content = {JSON: {"schema": schema}} | dict.fromkeys(binary_types, BYTES)
+    return {200: {"description": "The result.", "headers": headers, "content": content}}
+
+
+def errors(*statuses: int, inference: bool = False) -> dict[int | str, Json]:
+    media_type, schema = (JSON, "InferError") if inference else (PROBLEM, "Problem")
+    responses: dict[int | str, Json] = {}
+    for status in statuses:
+        causes = [f"`{it.code}`: {it.__doc__}" for it in SERVER_ERRORS if it.status == status]
+        description = title(status) if inference else " ".join(causes)
+        content = {media_type: {"schema": ref(schema)}}
+        responses[status] = {"description": description, "content": content}
+    if 503 in responses:
+        seconds = {"description": "Seconds to wait.", "schema": COUNT}
+        responses[503]["headers"] = {"Retry-After": seconds}
+    return responses
+
+
+def model_schemas(models: Iterable[type[BaseModel]]) -> Json:
+    """Defaults move into the descriptions: client generators make defaulted fields required."""
+    _, definitions = models_json_schema(
+        [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+    )
+    schemas: Json = definitions["$defs"]
+    for field in (field for each in schemas.values() for field in each["properties"].values()):
+        if (default := field.pop("default", None)) is not None:
+            text = f"{field.get('description', '')} By default {json.dumps(default)}."
+            field["description"] = text.strip()
+    return schemas
+
+
+def document(app: FastAPI, models: Iterable[type[BaseModel]]) -> Json:
+    """`models` are those that routes parse themselves, so that FastAPI does not know of them."""
+    spec = get_openapi(
+        title=app.title,
+        version=app.version,
+        description=app.description,
+        routes=app.routes,
+        servers=app.servers,
+    )
+    number = ref("Number")
+    code = TEXT | {"enum": [error.code for error in SERVER_ERRORS]}
+    spec["components"]["schemas"] |= model_schemas(models) | {
+        "Number": {
+            "anyOf": [{"type": "number"}, TEXT | {"enum": ["NaN", "Infinity", "-Infinity"]}]
+        },
+        "Tensor": {
+            "description": "base64 of little-endian bytes, or numbers in N, C, H, W order.",
+            "anyOf": [TEXT, array_of(number), array_of(array_of(array_of(array_of(number))))],
+        },
+        "Problem": object_of(
+            {"type": TEXT, "title": TEXT, "status": COUNT, "code": code, "detail": TEXT}
+        ),
+        "InferError": object_of({"error": TEXT}),
+    }
+    key = {"type": "http", "scheme": "bearer", "description": "Needed only if LRN_API_KEY is set."}
+    spec["components"]["securitySchemes"] = {"apiKey": key}
+    spec["security"] = [{}, {"apiKey": []}]
+    return spec

@@ -1,0 +1,86 @@
+"""The routes for operators: health, /info, /metrics and the page at /docs."""
+
+from importlib.resources import files
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import FileResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from service.core.engine import MIN_GPU_ELEMENTS
+from service.spec import jsontext
+from service.version import __version__
+from service.web.dependencies import engine_of
+from service.web.openapi import errors
+from service.web.schemas import Info, Limits, SmallTensors
+
+NEEDS_NO_KEY: dict[str, list[str]] = {"security": []}
+
+_DOCS_ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32.png")
+
+router = APIRouter(tags=["Service"])
+
+
+@router.get("/health/live", responses=errors(503), openapi_extra=NEEDS_NO_KEY)
+async def live(http: Request) -> dict[str, bool]:
+    """Fails after a fatal device error, which only a restart mends."""
+    engine_of(http).check_alive()
+    return {"live": True}
+
+
+@router.get("/health/ready", responses=errors(503), openapi_extra=NEEDS_NO_KEY)
+async def ready(http: Request) -> dict[str, bool]:
+    """Fails until the chosen back end serves, after a fatal device error, and during shutdown."""
+    engine_of(http).check_ready()
+    return {"ready": True}
+
+
+@router.get("/info", responses=errors(401))
+async def info(http: Request) -> Info:
+    engine = engine_of(http)
+    settings, backend, small = engine.settings, engine.backend, engine.small_backend
+    small_tensors = SmallTensors(backend=small.name, below_elements=MIN_GPU_ELEMENTS)
+    return Info(
+        version=__version__,
+        backend=backend.name,
+        device=backend.device,
+        passed_over=engine.passed_over,
+        small_tensors=None if small is backend else small_tensors,
+        limits=Limits(
+            max_body_bytes=settings.max_body_bytes,
+            max_tensor_bytes=settings.max_tensor_bytes,
+            max_descriptor_bytes=jsontext.MAX_DESCRIPTOR_BYTES,
+            max_nesting=jsontext.MAX_NESTING,
+            memory_budget_bytes=settings.memory_budget_bytes,
+            max_request_memory_bytes=engine.admission.largest,
+            gpu_memory_bytes=engine.gpu_memory_bytes,
+        ),
+    )
+
+
+@router.get("/metrics", responses=errors(401), response_class=PlainTextResponse)
+async def metrics(http: Request) -> Response:
+    engine = engine_of(http)
+    engine.metrics.idle_buffers.set(engine.buffers.idle_bytes)
+    return Response(engine.metrics.as_text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/docs", include_in_schema=False)
+async def docs(http: Request) -> Response:
+    """Swagger UI from local files, by relative addresses, so that it works offline and proxied."""
+    script, style, icon = (f"docs/{name}" for name in _DOCS_ASSETS)
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title=http.app.title,
+        swagger_js_url=script,
+        swagger_css_url=style,
+        swagger_favicon_url=icon,
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+
+
+@router.get("/docs/{name}", include_in_schema=False)
+async def docs_asset(name: str) -> Response:
+    if name not in _DOCS_ASSETS:
+        raise HTTPException(404)
+    return FileResponse(str(files("fastapi_swagger.resources") / name))

@@ -1,0 +1,113 @@
+"""ASGI's `receive` and `send` for one request, with deadlines and byte counts."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from typing import Protocol, TypeVar
+
+from starlette.types import Message, Receive, Scope, Send
+
+from service.core.settings import Settings
+from service.errors import UploadTimeoutError
+
+T = TypeVar("T")
+
+CONNECTION_EXTENSION = "lrn.connection"
+# A body up to this long is read before its request is admitted.
+SHORT_BODY_BYTES = 64 << 10
+
+
+class Connection(Protocol):
+    """The ASGI extension that `lrn serve` offers. Under other servers the app does without it."""
+
+    lost: bool
+    body_bytes: int  # received so far, of this request
+
+    @property
+    def can_receive(self) -> bool:
+        """Whether `receive` would return at once."""
+
+    @property
+    def can_send(self) -> bool: ...
+
+    def divert(self, target: memoryview) -> None:
+        """Read the body from the socket straight into `target`. `receive` returns on progress."""
+
+    def end_diversion(self) -> int:
+        """Returns how many bytes went into the target."""
+
+    def hang_up(self) -> None: ...
+
+
+def connection_of(scope: Scope) -> Connection | None:
+    extension = (scope.get("extensions") or {}).get(CONNECTION_EXTENSION)
+    return extension["connection"] if extension else None
+
+
+class ClientGoneError(Exception):
+    """The client left, or was cut off. There is nobody to answer."""
+
+
+class Pace:
+    """A transfer may not stall for `timeout`, nor fall that far behind the slowest allowed rate."""
+
+    def __init__(self, timeout: float, bytes_per_second: int) -> None:
+        self.timeout, self.bytes_per_second = timeout, bytes_per_second
+        self.moved = 0
+        self._waited = 0.0  # only time spent waiting for the client counts against it
+
+    async def wait(self, step: Awaitable[T]) -> T:
+        credit = self.moved / self.bytes_per_second - self._waited
+        start = time.perf_counter()
+        try:
+            async with asyncio.timeout(self.timeout + min(credit, 0)):
+                return await step
+        finally:
+            self._waited += time.perf_counter() - start
+
+
+class Transfer:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
+        self._receive, self._send = receive, send
+        self.connection = connection_of(scope)
+        self.upload = Pace(settings.upload_timeout_seconds, settings.min_bytes_per_second)
+        self.download = Pace(settings.download_timeout_seconds, settings.min_bytes_per_second)
+        self._most_discarded = 2 * settings.max_body_bytes + (1 << 30)
+        self.upload_started = self.upload_finished = False
+
+    async def receive(self) -> Message:
+        self.upload_started, connection, pace = True, self.connection, self.upload
+        try:
+            ready = connection and connection.can_receive  # then a timer would be wasted
+            message = await (self._receive() if ready else pace.wait(self._receive()))
+        except TimeoutError:
+            raise UploadTimeoutError(
+                f"the upload stalled for {pace.timeout:g} s, or averaged under "
+                f"{pace.bytes_per_second:d} bytes a second, after {pace.moved} bytes"
+            ) from None
+        if message["type"] != "http.request":
+            raise ClientGoneError
+        self.upload_finished = not message.get("more_body", False)
+        size = len(message.get("body", b""))
+        pace.moved = connection.body_bytes if connection else pace.moved + size
+        return message
+
+    async def discard_upload(self) -> None:
+        """Read on, so that a client which is still sending gets our answer and not a reset."""
+        while not self.upload_finished:
+            await self.receive()
+            if self.upload.moved > self._most_discarded:
+                raise ClientGoneError
+
+    async def send(self, message: Message) -> None:
+        connection = self.connection
+        if connection and connection.lost:
+            raise ClientGoneError
+        if not connection and "body" in message:
+            message["body"] = bytes(message["body"])  # ASGI asks for bytes; ours takes views too
+        try:
+            ready = connection and connection.can_send
+            await (self._send(message) if ready else self.download.wait(self._send(message)))
+        except TimeoutError:
+            raise ClientGoneError from None
+        self.download.moved += len(message.get("body", b""))

@@ -1,0 +1,302 @@
+"""uvicorn's HTTP/1.1 protocol, with the limits and deadlines that it lacks.
+
+Every use of uvicorn's internals is in this file. The parser is fed one request at a time, and the
+socket is read in small pieces unless a request has a buffer to fill. So whatever a client sends
+too early stays in the operating system's buffers, and not in ours.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from service.errors import (
+    LimitExceededError,
+    LrnError,
+    MalformedRequestError,
+    OverloadedError,
+    UploadTimeoutError,
+)
+from service.web.connection_limits import ConnectionLimits
+from service.web.problems import error_response, title
+from service.web.transfer import CONNECTION_EXTENSION, SHORT_BODY_BYTES
+
+MAX_HEADER_BYTES = 128 << 10
+
+_SMALL_READ_BYTES = 32 << 10
+_FIELD_BYTES = 128  # the Python objects of one parsed header
+_PROGRESS_SECONDS = 0.1
+_LINGER_SECONDS = 2
+_NO_TARGET = memoryview(b"")
+_read_buffer = memoryview(bytearray(256 << 10))  # shared: each read is copied out at once
+
+
+class BufferedHttpProtocol(asyncio.BufferedProtocol):
+    """uvloop lets a protocol choose its read buffer only if it is not an `asyncio.Protocol`."""
+
+    def __init__(self, limits: ConnectionLimits, **uvicorn_arguments: Any) -> None:
+        connection = _Connection(limits, **uvicorn_arguments)
+        for base in (asyncio.BaseProtocol, asyncio.BufferedProtocol):
+            for name in vars(base):
+                if not name.startswith("_"):
+                    setattr(self, name, getattr(connection, name))
+
+
+class _Connection(HttpToolsProtocol):
+    """Also the app's `transfer.Connection`."""
+
+    def __init__(self, limits: ConnectionLimits, **uvicorn_arguments: Any) -> None:
+        super().__init__(**uvicorn_arguments)
+        self._limits, self._settings = limits, limits.settings
+        self.lost = self._in_headers = self._reading_into_target = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._unparsed = b""
+        self._framing_bytes = 0  # parsed since the last byte of a body
+        self._header_bytes = self.body_bytes = 0
+        self._body_left = 0  # of a body with a Content-Length, which bypasses the parser
+        self._target, self._filled, self._report_at = _NO_TARGET, 0, 0.0
+
+    # The socket
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._limits.make_room(len(self.connections))
+        self._limits.track(self, 0)
+        self._set_timer(self._settings.header_timeout_seconds, self._headers_expired)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        self._cancel_timer()
+        self._limits.forget(self)
+        # The scope refers back to this object, so what it holds would wait for the collector.
+        self.lost, self._unparsed, self.headers, self.url = True, b"", [], b""
+        self.scope = self.cycle = None  # type: ignore[assignment]
+
+    def get_buffer(self, _hint: int) -> memoryview:
+        room = self._target[self._filled :]
+        self._reading_into_target = bool(room and self._body_left)
+        if room:
+            return room[: self._body_left] if self._body_left else _read_buffer
+        return _read_buffer[: max(1, _SMALL_READ_BYTES - len(self._unparsed))]
+
+    def buffer_updated(self, count: int) -> None:
+        if self.lost:
+            return
+        if self._reading_into_target:
+            self.body_bytes += count
+            self._advance_target(count)
+            self._advance_body(count)
+        else:
+            self._unparsed += _read_buffer[:count]
+            self._parse()
+        self._count_against_limits()
+
+    def _parse(self) -> None:
+        """Parse up to the end of the current request. A pipelined one waits for the reply."""
+        self._unset_keepalive_if_required()
+        data, start = self._unparsed, 0
+        while start < len(data) and not (self.lost or self._has_whole_request()):
+            if self._body_left:
+                end = min(start + self._body_left, len(data))
+                self.on_body(data[start:end])
+                self._advance_body(end - start)
+            else:
+                end = _next_blank_line(data, start)
+                self._feed(data[start:end])
+            start = end
+        self._unparsed = b"" if self.lost else data[start:]
+        if self._unparsed:
+            self.flow.pause_reading()
+        elif self._timer is None and not self._answering():
+            self._set_timer(self._settings.header_timeout_seconds, self._headers_expired)
+
+    def _feed(self, data: bytes) -> None:
+        self._framing_bytes += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade:
+            self._ignore_upgrade()
+        except httptools.HttpParserError:
+            self._refuse(MalformedRequestError("the request is not valid HTTP/1.1"))
+        if self._framing_bytes > MAX_HEADER_BYTES:
+            self._refuse(LimitExceededError(f"headers: expected at most {MAX_HEADER_BYTES} bytes"))
+
+    def _ignore_upgrade(self) -> None:
+        """The parser drops the body after `Upgrade: h2c`, which Java's client sends by default."""
+        method = self.parser.get_method()
+        if method == b"CONNECT":
+            self._refuse(MalformedRequestError("method: this server is no proxy"))
+        elif self._framing_bytes <= MAX_HEADER_BYTES:
+            kept = [b"%s: %s\r\n" % field for field in self.headers if field[0] != b"upgrade"]
+            self.parser, self._framing_bytes = httptools.HttpRequestParser(self), 0
+            self._feed(b"".join([b"%s %s HTTP/1.1\r\n" % (method, self.url), *kept, b"\r\n"]))
+
+    def _advance_body(self, count: int) -> None:
+        self._body_left -= count
+        if not self._body_left:
+            self.parser = httptools.HttpRequestParser(self)  # the old one still awaits the body
+            self.on_message_complete()
+
+    # The parser's callbacks
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._in_headers, self._header_bytes, self.body_bytes = True, 0, 0
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._in_headers:  # a trailer must not pass for a header
+            super().on_header(name, value)
+            self._header_bytes += _FIELD_BYTES
+
+    def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade() or self._framing_bytes > MAX_HEADER_BYTES:
+            return  # `_feed` deals with both
+        crowded = len(self.connections) > self._limits.max_connections
+        if crowded and self.parser.get_method() == b"POST":  # probes still get their answer
+            self._refuse(OverloadedError("every connection is busy (LRN_MAX_CONNECTIONS)"))
+            return
+        self._header_bytes += self._framing_bytes
+        self._in_headers, self._framing_bytes = False, 0
+        self._cancel_timer()
+        self.scope["extensions"] = {CONNECTION_EXTENSION: {"connection": self}}
+        super().on_headers_complete()
+        self._body_left = int(dict(self.headers).get(b"content-length", 0))
+
+    def on_body(self, body: bytes) -> None:
+        self._framing_bytes = 0
+        self.body_bytes += len(body)
+        if count := min(len(body), len(self._target) - self._filled):
+            self._target[self._filled : self._filled + count] = memoryview(body)[:count]
+            self._advance_target(count)
+        if count < len(body):
+            super().on_body(body[count:])
+
+    def on_message_complete(self) -> None:
+        if not self._in_headers and self._framing_bytes <= MAX_HEADER_BYTES:
+            self._framing_bytes = 0
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.lost:
+            return
+        self._limits.forget(self)  # it becomes the youngest
+        self._header_bytes = self.body_bytes = 0
+        if self._unparsed and not self.transport.is_closing():
+            self._parse()
+        if self.transport.get_write_buffer_size() and not (self.lost or self._answering()):
+            self._set_timer(self._settings.download_timeout_seconds, self._flush_expired)
+        self._count_against_limits()
+
+    # For the app
+
+    @property
+    def can_receive(self) -> bool:
+        return self.lost or self.cycle.message_event.is_set()
+
+    @property
+    def can_send(self) -> bool:
+        return not self.flow.write_paused
+
+    def divert(self, target: memoryview) -> None:
+        self._target, self._filled = target, 0
+        self._report_at = time.monotonic() + _PROGRESS_SECONDS
+
+    def end_diversion(self) -> int:
+        filled, self._target, self._filled = self._filled, _NO_TARGET, 0
+        return filled
+
+    def _advance_target(self, count: int) -> None:
+        """Wake the app when its buffer is full, and now and then so that it can check the rate."""
+        self._filled += count
+        if self._filled == len(self._target) or time.monotonic() > self._report_at:
+            self.cycle.message_event.set()
+
+    def hang_up(self) -> None:
+        """Close now, even on a client that does not read."""
+        self._abandon_request()
+        if self.parser is None:  # already closed
+            return
+        if self.transport.get_write_buffer_size():
+            self.transport.abort()
+        else:
+            self.transport.close()
+
+    # Limits and deadlines
+
+    def _answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _has_whole_request(self) -> bool:
+        return self._answering() and not self.cycle.more_body
+
+    def _count_against_limits(self) -> None:
+        """A connection is safe from eviction while admission bounds its request's memory."""
+        if self.lost:
+            return
+        held = len(self._unparsed) + self._header_bytes + self._framing_bytes
+        under_way = self._has_whole_request() or self.body_bytes > SHORT_BODY_BYTES
+        if self._answering() and under_way and held <= _SMALL_READ_BYTES and not self._unparsed:
+            self._limits.forget(self)
+        else:
+            held += min(self.body_bytes, SHORT_BODY_BYTES) + self.transport.get_write_buffer_size()
+            self._limits.track(self, held)
+
+    def evict(self) -> None:
+        if self._in_headers or self._answering():
+            self._refuse(OverloadedError("the connection was closed to make room for newer ones"))
+        self.hang_up()
+        self.connections.discard(self)
+
+    def _set_timer(self, seconds: float, action: Callable[[], None]) -> None:
+        self._cancel_timer()
+        self._timer = self.loop.call_later(seconds, action)
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _headers_expired(self) -> None:
+        if self._in_headers:
+            seconds = self._settings.header_timeout_seconds
+            self._refuse(UploadTimeoutError(f"the headers took over {seconds:g} s"))
+        else:
+            self.hang_up()
+
+    def _flush_expired(self) -> None:
+        self._timer = None
+        if self.transport.get_write_buffer_size() or self._in_headers:
+            self.hang_up()
+
+    def _abandon_request(self) -> None:
+        self.lost = True
+        if self.cycle is not None:
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+
+    def _refuse(self, error: LrnError) -> None:
+        """Answer below the app. Closing at once could reset a client that is still sending."""
+        if self.lost or self.transport.is_closing():
+            return
+        if not (self._answering() and self.cycle.response_started):
+            response = error_response(error, False, {"connection": "close"})
+            lines = [f"HTTP/1.1 {error.status} {title(error.status)}".encode()]
+            lines += [b"%s: %s" % field for field in response.raw_headers]
+            self.transport.write(b"\r\n".join([*lines, b"", bytes(response.body)]))
+        self._abandon_request()
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+        self._set_timer(_LINGER_SECONDS, self.hang_up)
+
+
+def _next_blank_line(data: bytes, start: int) -> int:
+    """The next place where a request's headers or its chunked body can end."""
+    if start < 3 and (found := data.find(b"\n", start, 3)) >= 0:
+        return found + 1  # the blank line may have begun in the last read
+    found = data.find(b"\r\n\r\n", max(0, start - 2))
+    return len(data) if found < 0 else found + 4

@@ -1,0 +1,171 @@
+"""An inference request of the Open Inference Protocol, with Triton's binary tensor extension."""
+
+from typing import Any
+from urllib.parse import parse_qsl
+
+import orjson
+from fastapi import Request, Response
+
+from service.core.jobs import Job
+from service.errors import (
+    InvalidDescriptorError,
+    InvalidTensorError,
+    MalformedRequestError,
+    safe_repr,
+)
+from service.spec import jsontext
+from service.spec.arrays import Array
+from service.spec.data_types import DIRECTML_TYPES
+from service.spec.descriptor import Descriptor
+from service.spec.fields import validated
+from service.spec.hints import folded
+from service.spec.layouts import check_shape
+from service.web import json_bodies, responses
+from service.web.dependencies import Call
+from service.web.json_bodies import TextInput
+from service.web.schemas import InferInput, InferRequest
+from service.wire import BINARY, binary, scalars
+from service.wire.envelope import Envelope
+
+_HEADER_LENGTH = "inference-header-content-length"
+_DATA_TYPES = {each.protocol_name: each for each in DIRECTML_TYPES}
+# The protocol's own parameters, and the codec that MLServer's clients name.
+_RESERVED = ("priority", "timeout", "headers", "binary_data_output", "content_type")
+_RESERVED_PREFIXES = ("sequence_", "triton_")
+_OPERATOR_NAMES = frozenset(map(folded, scalars.NAMES))
+
+
+async def infer(call: Call, kind: type[Descriptor], reply: dict[str, Any]) -> Response:
+    """`reply` has the fields that name the model."""
+    _check_query(call.http)
+    envelope = await json_bodies.read_envelope(call, ["data"], _json_length(call))
+    request = validated(InferRequest, envelope.document, "request")
+    first = _check_inputs(request, kind)
+    given = scalars.Scalars.read(_parameters(request, call.http))
+    check_shape(f"{first.name}.shape", first.shape, given.layout)
+    data_type, fortran = _DATA_TYPES[first.datatype], [False] * len(request.inputs)
+    job = call.request.engine.job(given.descriptor(kind, data_type, first.shape, fortran))
+    as_binary = _wants_binary(request, kind, only_binary=first.datatype == "FP16")
+    output = await call.request.compute(job, await _read_inputs(call, job, request, envelope))
+
+    if request.id is not None:
+        reply["id"] = request.id
+    described = {"name": kind.output_name(), "datatype": first.datatype, "shape": first.shape}
+    if not as_binary:
+        reply["outputs"] = [described | {"data": None}]
+        return await responses.numbers_reply(call, reply, output.view(job.descriptor.output.dtype))
+    reply["outputs"] = [described | {"parameters": {"binary_data_size": len(output)}}]
+    start = orjson.dumps(reply)
+    response = responses.raw_reply(call, BINARY, start, output)
+    response.headers[_HEADER_LENGTH] = str(len(start))
+    return response
+
+
+def _check_query(http: Request) -> None:
+    """Clients and proxies add query names of their own, so only the operator's are refused."""
+    for name, _ in parse_qsl(http.scope["query_string"].decode("latin-1"), keep_blank_values=True):
+        if folded(name) in _OPERATOR_NAMES:
+            raise InvalidDescriptorError(
+                f"query: {safe_repr(name)} goes in the request's parameters, or in LRN-Descriptor"
+            )
+
+
+def _json_length(call: Call) -> int | None:
+    text = call.http.headers.get(_HEADER_LENGTH)
+    if text is None:
+        return None
+    longest = call.body.length or call.request.engine.settings.max_body_bytes
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= longest):
+        raise MalformedRequestError(
+            "Inference-Header-Content-Length: expected the length of the JSON that starts the "
+            f"body, found {safe_repr(text)}"
+        )
+    return int(text)
+
+
+def _parameters(request: InferRequest, http: Request) -> dict[str, Any]:
+    """The request's own, and those in the LRN-Descriptor header, which perf_analyzer can send."""
+    given = {
+        name: value
+        for name, value in (request.parameters or {}).items()
+        if name not in _RESERVED and not name.startswith(_RESERVED_PREFIXES)
+    }
+    for text in http.headers.getlist("lrn-descriptor"):
+        fields = jsontext.parse_bytes(text.encode("latin-1"), "LRN-Descriptor")
+        if not isinstance(fields, dict):
+            raise InvalidDescriptorError("LRN-Descriptor: expected a JSON object of scalar fields")
+        taken = set(map(folded, given))
+        if repeated := [name for name in fields if folded(name) in taken]:
+            raise InvalidDescriptorError(
+                f"{safe_repr(repeated[0])}: given twice, in both parameters and LRN-Descriptor"
+            )
+        given |= fields
+    return given
+
+
+def _check_inputs(request: InferRequest, kind: type[Descriptor]) -> InferInput:
+    names = [each.name for each in request.inputs]
+    if sorted(names) != sorted(kind.input_names()):
+        raise InvalidTensorError(
+            f"inputs: expected {list(kind.input_names())}, found {safe_repr(names)}"
+        )
+    first = request.inputs[0]
+    for each in request.inputs:
+        if (each.datatype, each.shape) != (first.datatype, first.shape):
+            raise InvalidTensorError(
+                f"{each.name}: expected the datatype and shape of {first.name}"
+            )
+        if (each.data is None) == (each.binary_size is None):
+            raise InvalidTensorError(f"{each.name}: expected either data or binary_data_size")
+        if each.datatype == "FP16" and each.data is not None:
+            raise InvalidTensorError(f"{each.name}: FP16 travels only as binary data, found JSON")
+    return first
+
+
+def _wants_binary(request: InferRequest, kind: type[Descriptor], only_binary: bool) -> bool:
+    wanted = (request.parameters or {}).get("binary_data_output")
+    if wanted is not None and not isinstance(wanted, bool):
+        raise InvalidDescriptorError(
+            f"binary_data_output: expected a boolean, found {safe_repr(wanted)}"
+        )
+    if request.outputs:
+        if (names := [each.name for each in request.outputs]) != [kind.output_name()]:
+            raise InvalidTensorError(
+                f"outputs: expected {[kind.output_name()]}, found {safe_repr(names)}"
+            )
+        own = request.outputs[0].parameters
+        wanted = own.binary_data if own and own.binary_data is not None else wanted
+    if only_binary and wanted is False:
+        raise InvalidTensorError(f"{kind.output_name()}: FP16 travels only as binary data")
+    return only_binary or bool(wanted)
+
+
+async def _read_inputs(
+    call: Call, job: Job, request: InferRequest, envelope: Envelope
+) -> list[Array]:
+    tensor = job.descriptor.input_tensor
+    texts, raw_names = [], []
+    for each in request.inputs:
+        if each.binary_size is not None:
+            if each.binary_size != tensor.length:
+                raise InvalidTensorError(
+                    f"{each.name}: expected binary_data_size {tensor.length}, "
+                    f"found {safe_repr(each.binary_size)}"
+                )
+            raw_names.append(each.name)
+        elif (text := envelope.tensor(each.name, each.data)).is_string:
+            raise MalformedRequestError(f"{each.name}: expected an array as data, found a string")
+        else:
+            texts.append(TextInput(each.name, text, tensor, each.shape))
+    await json_bodies.admit(call, job, texts, [tensor.length] * len(raw_names))
+
+    arrays = {}
+    for name in raw_names:
+        memory = await call.request.buffer(job, tensor.length)
+        if (found := await call.body.fill(memoryview(memory))) < tensor.length:
+            raise binary.wrong_length({name: tensor}, found)
+        arrays[name] = tensor.view(memory)
+    if await call.body.peek(1):
+        raise InvalidTensorError("body: found more bytes than the inputs' binary_data_size declare")
+    arrays |= {each.name: await each.decode(call, job) for each in texts}
+    return [arrays[name] for name in job.descriptor.input_names()]

@@ -1,0 +1,126 @@
+"""The routes of the Open Inference Protocol (KServe v2) over REST."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from service.errors import NotFoundError, safe_repr
+from service.spec.descriptor import Descriptor, LrnDescriptor, LrnGradDescriptor
+from service.version import __version__
+from service.web import openapi, ops_routes, v2_bodies
+from service.web.dependencies import OpenCall, engine_of
+from service.web.openapi import COUNT, TEXT, Json, array_of, errors, object_of, parameter
+from service.wire import BINARY
+
+_MODELS: dict[str, type[Descriptor]] = {"lrn": LrnDescriptor, "lrn_grad": LrnGradDescriptor}
+_VERSION = "1"
+
+router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+
+for probe in (ops_routes.live, ops_routes.ready):
+    router.get(
+        f"/health/{probe.__name__}",
+        responses=errors(503, inference=True),
+        openapi_extra=ops_routes.NEEDS_NO_KEY,
+    )(probe)
+
+
+def _model_route(
+    method: str, suffix: str, responses: Any = None, **extra: Any
+) -> Callable[[Any], None]:
+    """Add a route twice, as the protocol has it: with a version, and without."""
+
+    def add(endpoint: Callable[..., Any]) -> None:
+        path, parameters = "", []
+        for part, name, example in (("models", "model", "lrn"), ("versions", "version", _VERSION)):
+            path += f"/{part}/{{{name}}}"
+            described = {"name": name, "in": "path", "required": True, "schema": TEXT}
+            parameters.append(described | {"example": example})
+            router.add_api_route(
+                path + suffix,
+                endpoint,
+                methods=[method],
+                operation_id=_INFER_IDS[name] if method == "POST" else None,
+                responses=responses or errors(401, 404, 503, inference=True),
+                openapi_extra=extra | {"parameters": parameters + extra.get("parameters", [])},
+            )
+
+    return add
+
+
+def _model(http: Request) -> tuple[str, type[Descriptor]]:
+    name, version = http.path_params["model"], http.path_params.get("version", _VERSION)
+    if name not in _MODELS:
+        raise NotFoundError(f"model: expected {' or '.join(_MODELS)}, found {safe_repr(name)}")
+    if version != _VERSION:
+        raise NotFoundError(f"version: expected {_VERSION}, found {safe_repr(version)}")
+    return name, _MODELS[name]
+
+
+_INFER_IDS = {"model": "infer", "version": "infer_version"}
+_TENSOR = {"name": "input", "shape": [1, 3, 1, 1], "datatype": "FP32"}
+_EXAMPLE = {
+    "parameters": openapi.EXAMPLE_SCALARS,
+    "inputs": [_TENSOR | {"data": openapi.EXAMPLE_VALUES}],
+}
+_REPLY = object_of({"model_name": TEXT, "outputs": array_of({"type": "object"})})
+
+
+@_model_route(
+    "POST",
+    "/infer",
+    openapi.result(_REPLY, BINARY) | errors(400, 401, 404, 408, 413, 415, 503, inference=True),
+    summary="Run the model lrn or lrn_grad",
+    requestBody=openapi.request_body(openapi.ref("InferRequest"), {"numbers": _EXAMPLE}, BINARY),
+    parameters=[
+        parameter(
+            "Inference-Header-Content-Length",
+            "header",
+            "The length of the JSON, where binary tensors follow it.",
+            COUNT | {"minimum": 1},
+        ),
+        parameter("LRN-Descriptor", "header", "More of the request's `parameters`, as JSON."),
+    ],
+)
+async def infer(call: OpenCall) -> Response:
+    name, kind = _model(call.http)
+    return await v2_bodies.infer(call, kind, {"model_name": name, "model_version": _VERSION})
+
+
+@router.get("", responses=errors(401, inference=True))
+async def server_metadata() -> Json:
+    return {"name": "lrn-service", "version": __version__, "extensions": ["binary_tensor_data"]}
+
+
+@_model_route("GET", "")
+async def model_metadata(http: Request) -> Json:
+    name, kind = _model(http)
+    tensor = {"datatype": "FP32", "shape": [-1] * 4}  # the protocol has room for only one type
+    return {
+        "name": name,
+        "versions": [_VERSION],
+        "platform": "lrn-service",
+        "inputs": [{"name": each, **tensor} for each in kind.input_names()],
+        "outputs": [{"name": kind.output_name(), **tensor}],
+    }
+
+
+@_model_route("GET", "/config")
+async def model_configuration(http: Request) -> Json:
+    name, kind = _model(http)
+    tensor = {"data_type": "TYPE_FP32", "dims": [-1] * 4}
+    return {
+        "name": name,
+        "platform": "lrn-service",
+        "max_batch_size": 0,
+        "input": [{"name": each, **tensor} for each in kind.input_names()],
+        "output": [{"name": kind.output_name(), **tensor}],
+    }
+
+
+@_model_route("GET", "/ready")
+async def model_ready(http: Request) -> Json:
+    name, _ = _model(http)
+    engine_of(http).check_ready()
+    return {"name": name, "ready": True}

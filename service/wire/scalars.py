@@ -1,0 +1,56 @@
+"""The parameters of the forms whose tensors describe themselves: .npy files, and /v2."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from service import presets
+from service.errors import InvalidDescriptorError
+from service.spec.data_types import DataType
+from service.spec.descriptor import Descriptor
+from service.spec.fields import respelled
+from service.spec.hints import folded
+from service.spec.layouts import NCHW, Layout, in_nchw_order, parse_layout
+from service.spec.parameters import SCALAR_NAMES, checked
+
+NAMES = (*SCALAR_NAMES, "Layout", "Preset")
+
+
+class Scalars(NamedTuple):
+    fields: dict[str, Any]  # the descriptor's scalar fields, still unchecked
+    layout: Layout
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        """Take the operator's own fields, or `Preset` with its framework's arguments."""
+        ours = given
+        if "preset" in map(folded, given):
+            ours = {key: given[key] for key in given if folded(key) in ("preset", "layout")}
+        fields = checked("parameters", respelled, ours, NAMES)
+        if "Preset" in fields:
+            arguments = {key: given[key] for key in given if key not in ours}
+            try:
+                translated = presets.from_name(fields.pop("Preset"), arguments)
+            except TypeError as error:
+                raise InvalidDescriptorError(f"Preset: {error}") from None
+            fields = respelled(translated, NAMES) | fields
+        layout = checked("Layout", parse_layout, fields.pop("Layout", NCHW))
+        return cls(fields, layout)
+
+    def descriptor(
+        self,
+        kind: type[Descriptor],
+        data_type: DataType,
+        shape: Sequence[int],
+        fortran_order: Sequence[bool],
+    ) -> Descriptor:
+        """For dense inputs of `shape`, and an output with the same axes in C order."""
+        sizes = in_nchw_order(shape, self.layout, missing=1)
+        strides = [self._strides(shape, fortran) for fortran in (*fortran_order, False)]
+        return kind.from_scalars(self.fields, data_type, sizes, strides)
+
+    def _strides(self, shape: Sequence[int], fortran: bool) -> Sequence[int] | None:
+        if self.layout == NCHW and not fortran:
+            return None
+        inner = (shape[:axis] if fortran else shape[axis + 1 :] for axis in range(len(shape)))
+        return in_nchw_order(list(map(math.prod, inner)), self.layout, missing=0)
