@@ -12,10 +12,10 @@ from service.core.engine import Engine
 from service.core.settings import Settings
 from service.spec.descriptor import LrnDescriptor, LrnGradDescriptor
 from service.version import __version__
-from service.web import lrn_bodies, lrn_openapi, openapi, ops_routes, v2_routes
+from service.web import lrn_bodies, lrn_openapi, openapi, ops_routes, region_routes, v2_routes
 from service.web.dependencies import OpenCall
 from service.web.middleware import ServiceMiddleware
-from service.web.schemas import InferRequest
+from service.web.schemas import REQUEST_MODELS
 
 __all__ = ["Settings", "create_app"]
 
@@ -73,7 +73,7 @@ def app_around(engine: Engine) -> FastAPI:
         exception_handlers={HTTPException: _leave_to_middleware},
     )
     app.state.engine = engine
-    for each in (router, v2_routes.router, ops_routes.router):
+    for each in (router, v2_routes.router, region_routes.router, ops_routes.router):
         app.include_router(each)
     app.add_middleware(ServiceMiddleware, engine=engine)
     if settings.cors_origins:  # added last, so that it runs first: a preflight carries no key
@@ -85,7 +85,7 @@ def app_around(engine: Engine) -> FastAPI:
             allow_private_network=True,
             expose_headers=_EXPOSED_HEADERS,
         )
-    models = (LrnDescriptor, LrnGradDescriptor, InferRequest)
+    models = (LrnDescriptor, LrnGradDescriptor, *REQUEST_MODELS)
     app.openapi = cache(partial(openapi.document, app, models))  # type: ignore[method-assign]
     return app
 

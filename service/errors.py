@@ -28,8 +28,15 @@ class UnauthorizedError(LrnError):
     status = 401
 
 
+class ForbiddenError(LrnError):
+    """Shared memory is off, or not open to the calling page."""
+
+    code = "forbidden"
+    status = 403
+
+
 class NotFoundError(LrnError):
-    """No such route or model."""
+    """No such route, model or region."""
 
     code = "not_found"
     status = 404
@@ -47,6 +54,13 @@ class UploadTimeoutError(LrnError):
 
     code = "upload_timeout"
     status = 408
+
+
+class ConflictError(LrnError):
+    """The region's name is in use."""
+
+    code = "conflict"
+    status = 409
 
 
 class LimitExceededError(LrnError):
@@ -106,9 +120,11 @@ class ConnectionFailedError(LrnError, ConnectionError):
 SERVER_ERRORS: tuple[type[LrnError], ...] = (
     MalformedRequestError,
     UnauthorizedError,
+    ForbiddenError,
     NotFoundError,
     MethodNotAllowedError,
     UploadTimeoutError,
+    ConflictError,
     LimitExceededError,
     UnsupportedMediaError,
     InvalidDescriptorError,

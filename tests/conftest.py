@@ -2,6 +2,7 @@ import ctypes
 import functools
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -52,7 +53,7 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def server():
-    with running_server() as running:
+    with running_server(shared_memory=sys.platform == "linux") as running:
         yield running
 
 

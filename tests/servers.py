@@ -56,15 +56,20 @@ def repeating(action):
 
 
 class Server:
-    def __init__(self, process, port, log):
-        self.process, self.port, self._log = process, port, log
+    def __init__(self, process, port, log, uds=None):
+        self.process, self.port, self._log, self._uds = process, port, log, uds and str(uds)
         self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        transport = httpx.HTTPTransport(uds=self._uds)
+        self.http = httpx.Client(base_url=self.url, timeout=60, transport=transport)
 
     def log(self):
         return self._log.read_text()
 
     def connect(self):
+        if self._uds:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(self._uds)
+                return connection.dup()
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
 
     def memory(self):
@@ -84,7 +89,7 @@ class Server:
         """A peer that has no such route counts as ready."""
         return self.http.get("/health/ready").status_code != 503
 
-    def _is_listening(self):
+    def is_listening(self):
         assert self.process.poll() is None, self.log()
         try:
             self.connect().close()
@@ -104,9 +109,9 @@ def running_server(
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
         environment = clean_environment(port=port, **settings)
         process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log)
-        server = Server(process, port, Path(log.name))
+        server = Server(process, port, Path(log.name), settings.get("uds"))
         try:
-            wait_until(server._is_listening, 240)
+            wait_until(server.is_listening, 240)
             if ready:
                 wait_until(server.is_ready, 240)
             yield server

@@ -188,6 +188,23 @@ def test_transient_failures_are_retried_with_back_off(call, pauses):
     assert all(low <= pause <= high for pause, (low, high) in zip(pauses, bounds, strict=True))
 
 
+@pytest.mark.skipif(not hasattr(time, "tzset"), reason="needs POSIX")
+def test_a_retry_after_in_the_asctime_form_is_gmt(call, pauses, monkeypatch):
+    later = time.asctime(time.gmtime(time.time() + 60))
+    with (
+        monkeypatch.context() as patch,
+        scripted((503, {"Retry-After": later}), (200, {})) as (url, _),
+    ):
+        patch.setenv("TZ", "EST5")
+        time.tzset()
+        try:
+            call(url, "lrn", X, 3)
+        finally:
+            patch.undo()
+            time.tzset()
+    assert 40 < pauses[0] < 61
+
+
 def test_retries_end_and_other_errors_are_not_retried(call, pauses):
     with scripted(*[(503, {})] * 3, (422, {})) as (url, bodies):
         with pytest.raises(errors.OverloadedError):

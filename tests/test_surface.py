@@ -46,16 +46,25 @@ def test_both_clients_have_the_same_methods():
         }
 
     assert methods(service.Client) == methods(service.AsyncClient)
-    assert list(methods(service.Client)) == ["close", "info", "lrn", "lrn_grad", "validate"]
+    assert list(methods(service.Client)) == [
+        "close",
+        "info",
+        "lrn",
+        "lrn_grad",
+        "shared_array",
+        "validate",
+    ]
 
 
 def test_error_codes():
     assert {error.code: error.status for error in errors.SERVER_ERRORS} == {
         "malformed_request": 400,
         "unauthorized": 401,
+        "forbidden": 403,
         "not_found": 404,
         "method_not_allowed": 405,
         "upload_timeout": 408,
+        "conflict": 409,
         "limit_exceeded": 413,
         "unsupported_media": 415,
         "invalid_descriptor": 422,

@@ -4,14 +4,18 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self, Unpack
 
 import httpx
+import numpy as np
+from numpy.typing import DTypeLike
 
-from service.client.base import BaseClient, error_in, validation_call
+from service.client.base import UNREGISTER_SECONDS, BaseClient, error_in, validation_call
 from service.client.batch import Batch, Progress, halves
-from service.client.calls import Call, Encoding
-from service.errors import LimitExceededError, LrnError, NotFoundError
+from service.client.calls import Call, Encoding, Part
+from service.client.shared import Shape
+from service.errors import ConflictError, LimitExceededError, LrnError, NotFoundError
 from service.spec.arrays import Array
 from service.spec.parameters import Options
 
@@ -19,7 +23,7 @@ from service.spec.parameters import Options
 class AsyncClient(BaseClient[httpx.AsyncClient]):
     """`Client`, with each method awaited. Tasks may share one."""
 
-    _http_class = httpx.AsyncClient
+    _http_class, _transport_class = httpx.AsyncClient, httpx.AsyncHTTPTransport
 
     async def lrn(
         self,
@@ -32,7 +36,9 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
         **options: Unpack[Options],
     ) -> Array:
         """See `Client.lrn`."""
-        return await self._run(Batch([x], local_size, encoding, out, progress, options))
+        return await self._run(
+            Batch([x], local_size, encoding, out, progress, options, self._shared)
+        )
 
     async def lrn_grad(
         self,
@@ -46,7 +52,17 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
         **options: Unpack[Options],
     ) -> Array:
         """The gradient with respect to `x`, given the gradient `g` of `lrn`'s result."""
-        return await self._run(Batch([x, g], local_size, encoding, out, progress, options))
+        return await self._run(
+            Batch([x, g], local_size, encoding, out, progress, options, self._shared)
+        )
+
+    async def shared_array(self, shape: Shape, dtype: DTypeLike = np.float32) -> Array:
+        """See `Client.shared_array`."""
+        await self._unregister_dead()
+        name, array = await asyncio.to_thread(self._shared.create, shape, dtype)
+        await self._register(name)
+        self._shared.on_death = partial(self._clean_soon, asyncio.get_running_loop())
+        return array
 
     async def info(self) -> dict[str, Any]:
         """The server's version, back end and limits."""
@@ -57,6 +73,8 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
         return dict(await self._send(validation_call(descriptor)))
 
     async def aclose(self) -> None:
+        self._shared.release_all()
+        await asyncio.gather(*self._cleaners, self._unregister_dead())
         await self._http.aclose()
 
     async def __aenter__(self) -> Self:
@@ -87,7 +105,7 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
 
     async def _send_span(self, batch: Batch, span: range) -> None:
         try:
-            await self._send(batch.part(span))
+            await self._send_part(batch.part(span))
         except LimitExceededError:
             if len(span) == 1:
                 raise
@@ -96,6 +114,36 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
             return
         for half in halves(span):
             await self._send_span(batch, half)
+
+    async def _send_part(self, part: Part) -> None:
+        try:
+            await self._send(part)
+        except NotFoundError:
+            if not part.places:
+                raise
+            for place in part.places.values():  # the server has restarted
+                await self._register(place.region)
+            await self._send(part)
+
+    async def _register(self, name: str) -> None:
+        with suppress(
+            ConflictError
+        ):  # another call has done it, or an attempt whose reply was lost
+            await self._send(self._shared.registration(name))
+
+    def _clean_soon(self, loop: asyncio.AbstractEventLoop) -> None:
+        def start() -> None:
+            self._cleaners.append(task := loop.create_task(self._unregister_dead()))
+            task.add_done_callback(self._cleaners.remove)
+
+        with suppress(RuntimeError):  # the loop is closed
+            loop.call_soon_threadsafe(start)
+
+    async def _unregister_dead(self) -> None:
+        # A server that has gone holds no regions. RuntimeError means that the client is closed.
+        with suppress(httpx.TransportError, RuntimeError):
+            for path in self._shared.unregistrations():
+                await self._http.post(path, timeout=UNREGISTER_SECONDS)
 
     async def _send(self, call: Call) -> Any:
         for attempt in itertools.count():

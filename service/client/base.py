@@ -1,5 +1,6 @@
 """What the two clients share: their settings, their errors and when they try again."""
 
+import os
 import random
 import ssl
 import time
@@ -13,10 +14,13 @@ import httpx
 import orjson
 
 from service.client.calls import Call
+from service.client.shared import SharedArrays
 from service.errors import SERVER_ERRORS, ConnectionFailedError, LrnError, safe_repr
 from service.version import __version__
 
 Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
+
+UNREGISTER_SECONDS = 5.0
 
 _BY_CODE = {error.code: error for error in SERVER_ERRORS}
 _BY_STATUS: dict[int, type[LrnError]] = {error.status: error for error in reversed(SERVER_ERRORS)}
@@ -25,22 +29,26 @@ _BY_STATUS |= {502: ConnectionFailedError, 504: ConnectionFailedError}
 _LONGEST_BACKOFF = 5.0
 _LONGEST_RETRY_AFTER = 120.0
 _READ_BYTES = 1 << 18
+# httpx passes these on only to a transport that it makes itself.
+_TRANSPORT_OPTIONS = {"verify", "cert", "trust_env", "limits"}
 
 
 class BaseClient(Generic[Http]):
     _http_class: type[Http]
+    _transport_class: type[httpx.HTTPTransport | httpx.AsyncHTTPTransport]
 
     def __init__(
         self,
         url: str = "http://127.0.0.1:8000",
         *,
+        uds: str | os.PathLike[str] | None = None,
         api_key: str | None = None,
         timeout: float | httpx.Timeout = 120.0,
         retries: int = 5,
         concurrency: int = 4,
         **httpx_options: Any,
     ) -> None:
-        """Connect lazily to the service at `url`.
+        """Connect lazily to the service at `url`, or on the Unix socket `uds`.
 
         `timeout` bounds each wait for the server, not a whole call, so it suits any tensor size.
         A 503 or a failed connection is tried again up to `retries` times. A batch that is split
@@ -58,10 +66,15 @@ class BaseClient(Generic[Http]):
             headers["Authorization"] = f"Bearer {api_key.strip()}".strip()
         if not isinstance(timeout, httpx.Timeout):
             timeout = httpx.Timeout(timeout, connect=min(timeout, 5.0))
+        if uds is not None:
+            own = {name: httpx_options[name] for name in _TRANSPORT_OPTIONS & set(httpx_options)}
+            httpx_options["transport"] = self._transport_class(uds=os.fspath(uds), **own)
         self._http: Http = self._http_class(
             base_url=_checked_url(url), headers=headers, timeout=timeout, **httpx_options
         )
         self._retries, self._concurrency = retries, concurrency
+        self._uds, self._shared = uds, SharedArrays()
+        self._cleaners: list[Any] = []  # threads or tasks that unregister the arrays that die
         self._limits: Mapping[str, int] | None = None
         self.last_backend: str | None = None
         """The back end that computed the latest reply."""
@@ -86,7 +99,7 @@ class BaseClient(Generic[Http]):
         return asked + min(0.1 * 2 ** min(attempt, 10), _LONGEST_BACKOFF) * random.uniform(0.5, 1.5)
 
     def _connection_error(self, cause: Exception) -> LrnError:
-        address = self._http.base_url.copy_with(userinfo=b"")
+        address = self._uds or self._http.base_url.copy_with(userinfo=b"")
         return ConnectionFailedError(
             f"no reply from {address}: {str(cause) or type(cause).__name__}"
         )
@@ -119,6 +132,8 @@ def error_in(response: httpx.Response) -> LrnError:
     fallback = _BY_STATUS.get(response.status_code, LrnError)
     try:
         problem = response.json()
+        if response.url.path.endswith("register"):  # the routes under /v2 have their own form
+            return fallback(str(problem["error"]))
         return _BY_CODE.get(problem["code"], fallback)(str(problem["detail"]))
     except (ValueError, KeyError, TypeError):
         return fallback(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
 from service.client.calls import Encoding, Part, images_per_part
+from service.client.shared import SharedArrays
 from service.errors import InvalidDescriptorError, safe_repr
 from service.spec import arrays
 from service.spec.arrays import Array
@@ -25,6 +26,7 @@ class Batch:
         out: Array | None,
         progress: Progress | None,
         options: Mapping[str, Any],
+        shared: SharedArrays,
     ) -> None:
         if encoding not in get_args(Encoding):
             raise InvalidDescriptorError(
@@ -32,7 +34,9 @@ class Batch:
             )
         self._parameters, layout = from_arguments(local_size, options)
         self._operands = arrays.operands(inputs, out, layout, arrays.host_view)
-        self._encoding, self._progress = encoding, progress
+        places = list(map(shared.place_of, self._operands))
+        self._encoding: Encoding = "base64" if any(places) else encoding  # only JSON names regions
+        self._shared, self._all_shared, self._progress = shared, all(places), progress
         self._images, self._done = len(self._operands[0]), 0
         self._reporting = threading.Lock()
         self.result = (
@@ -44,12 +48,16 @@ class Batch:
         return self._images > 1 and self._operands[0].nbytes > _ASK_FOR_LIMITS_BYTES
 
     def spans(self, limits: Mapping[str, int], concurrency: int) -> list[range]:
+        if self._all_shared:  # they take none of the body, nor of the server's memory
+            limits = {name: limits[name] for name in limits if name == "max_tensor_bytes"}
         step = images_per_part(self._operands, self._encoding, limits, concurrency)
         return [range(self._images)[start : start + step] for start in range(0, self._images, step)]
 
     def part(self, span: range) -> Part:
         operands = [array[span.start : span.stop] for array in self._operands]
-        return Part(self._parameters, operands, self._encoding)
+        by_json = self._encoding == "base64"
+        places = [self._shared.place_of(array) if by_json else None for array in operands]
+        return Part(self._parameters, operands, self._encoding, places)
 
     def report(self, span: range) -> None:
         with self._reporting:

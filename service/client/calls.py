@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import httpx
 import numpy as np
@@ -45,50 +45,76 @@ class Call:
             raise not_our_service(self.path) from None
 
 
+class Notice(Call):
+    """A request whose reply is empty."""
+
+    def finish(self) -> None:
+        pass
+
+
 def not_our_service(path: str) -> LrnError:
     return LrnError(f"the reply to {path} is not an LRN service's; check the URL")
+
+
+class Place(NamedTuple):
+    """Where an array lies in shared memory."""
+
+    region: str
+    offset: int
 
 
 class Part(Call):
     """The operator or its gradient on some images. The last operand receives the result."""
 
     def __init__(
-        self, parameters: Parameters, operands: Sequence[Array], encoding: Encoding
+        self,
+        parameters: Parameters,
+        operands: Sequence[Array],
+        encoding: Encoding,
+        places: Sequence[Place | None],
     ) -> None:
         gradient = len(operands) == 3
         super().__init__("POST", "lrn/grad" if gradient else "lrn")
         self._out, self._encoding = operands[-1], encoding
-        *inputs, self._target = (_dense(array, keep=array is not self._out) for array in operands)
-        names = ("InputGradientTensor", "OutputGradientTensor") if gradient else ("OutputTensor",)
-        tensors = zip(("InputTensor", *names), map(_describe, (*inputs, self._target)), strict=True)
-        self._descriptor = orjson.dumps(dict(tensors) | scalar_fields(parameters))
-        self._payloads, self._sink = list(map(_bytes_of, inputs)), _bytes_of(self._target)
         self._output_key = "output_gradient" if gradient else "output"
+        keys = (*INPUT_NAMES[: len(operands) - 1], self._output_key)
+        self.places = {key: place for key, place in zip(keys, places, strict=True) if place}
+        sent = {
+            key: array if key in self.places else _dense(array, keep=key != self._output_key)
+            for key, array in zip(keys, operands, strict=True)
+        }
+        names = ("InputGradientTensor", "OutputGradientTensor") if gradient else ("OutputTensor",)
+        tensors = zip(("InputTensor", *names), map(_describe, sent.values()), strict=True)
+        self._descriptor = orjson.dumps(dict(tensors) | scalar_fields(parameters))
+        self._payloads = {key: _bytes_of(it) for key, it in sent.items() if key not in self.places}
+        self._target, self._sink = sent[self._output_key], self._payloads.pop(self._output_key, b"")
         self._filled = 0
         if encoding == "binary":
             self.headers = {"Content-Type": BINARY, "LRN-Descriptor": self._descriptor.decode()}
-            length = sum(map(len, self._payloads))
+            length = sum(map(len, self._payloads.values()))
         else:
             self.headers = {"Content-Type": JSON}
-            length = sum(map(len, self._as_json([b""] * len(inputs))))
-            length += sum(base64_text.encoded_length(len(each)) for each in self._payloads)
+            length = sum(map(len, self._as_json(dict.fromkeys(self._payloads, b""))))
+            length += sum(base64_text.encoded_length(len(it)) for it in self._payloads.values())
         self.headers["Content-Length"] = str(length)
 
     def body(self) -> Iterator[bytes]:
         if self._encoding == "base64":
             yield from self._as_json(self._payloads)
             return
-        for payload in self._payloads:
+        for payload in self._payloads.values():
             for start in range(0, len(payload), _SLICE_BYTES):
                 yield payload[start : start + _SLICE_BYTES]
 
-    def _as_json(self, payloads: Sequence[Any]) -> Iterator[bytes]:
+    def _as_json(self, payloads: Mapping[str, Any]) -> Iterator[bytes]:
         before = b'{"descriptor":' + self._descriptor
-        for name, payload in zip(INPUT_NAMES, payloads, strict=False):
-            yield before + b',"%s":"' % name.encode()
+        for key, place in self.places.items():
+            before += b',"%s":%s' % (key.encode(), orjson.dumps(place._asdict()))
+        for key, payload in payloads.items():
+            yield before + b',"%s":"' % key.encode()
             yield from base64_text.encode(payload)
             before = b'"'
-        yield b'"}'
+        yield before + b"}"
 
     def begin(self, response: httpx.Response) -> None:
         if "lrn-backend" not in response.headers:
@@ -107,7 +133,7 @@ class Part(Call):
         self._filled = end
 
     def finish(self) -> None:
-        if self._encoding == "base64":
+        if self._encoding == "base64" and self._sink:
             super().finish()
             self._store(pybase64.b64decode(self.result[self._output_key], validate=True))
         if self._filled != len(self._sink):

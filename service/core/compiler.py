@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from service.core.workers import WorkerGroup
 from service.kernels.plan import Plan
 from service.machine import usable_cores
 
@@ -17,7 +18,8 @@ _logger = logging.getLogger("lrn")
 
 
 class Compiler:
-    def __init__(self) -> None:
+    def __init__(self, workers: WorkerGroup) -> None:
+        self._workers = workers
         self._threads = ThreadPoolExecutor(min(max(usable_cores(), 2), 8), "lrn-compiler")
         self._started: dict[Hashable, Future[None]] = {}
         self._lock = threading.Lock()
@@ -32,10 +34,13 @@ class Compiler:
         return future
 
     def compile(self, backend: Any, plan: Plan, background: bool = False) -> None:
-        # Numba's compiler holds the GIL for seconds, so a child process fills its disk cache.
-        if backend.name == "numba" and not backend.load(plan):
-            _compile_in_child(plan, background)
-        backend.compile(plan)
+        # One worker compiles a kernel, and the others then find it in the disk cache.
+        # Background work has a lock of its own, so that no request waits behind it.
+        with self._workers.lock("background" if background else repr(backend.kernel_key(plan))):
+            # Numba's compiler holds the GIL for seconds, so a child process fills its disk cache.
+            if backend.name == "numba" and not backend.load(plan):
+                _compile_in_child(plan, background)
+            backend.compile(plan)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

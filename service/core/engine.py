@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
@@ -20,13 +20,14 @@ from service.core.buffers import BufferPool
 from service.core.compiler import Compiler
 from service.core.jobs import Job, make_job
 from service.core.metrics import Metrics
+from service.core.regions import Region, Regions, SharedTensor
 from service.core.settings import Settings
 from service.core.spool import Spool
+from service.core.workers import ALONE, WorkerGroup
 from service.errors import BackendUnavailableError
+from service.kernels.backend import Backend
 from service.kernels.registry import choose
-from service.machine import usable_cores
 from service.spec import jsontext
-from service.spec.arrays import Array, is_dense
 from service.spec.descriptor import Descriptor
 
 T = TypeVar("T")
@@ -43,8 +44,8 @@ _logger = logging.getLogger("lrn")
 class Engine:
     """NumPy answers until `warm_up` has finished."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, workers: WorkerGroup = ALONE) -> None:
+        self.settings, self.workers = settings, workers
         self.backend = self.small_backend = choose("numpy").backend
         self.passed_over: dict[str, str] = {}
         self.gpu_memory_bytes: int | None = None
@@ -53,17 +54,18 @@ class Engine:
 
         self._chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.buffers = BufferPool(self._chores.put)
-        self.spool = Spool(settings.spool_bytes)
+        self.regions = Regions(settings, self._chores.put)
+        self.spool = Spool(settings.spool_bytes // workers.size)
         self.admission = Admission(
-            settings.memory_budget_bytes,
+            settings.memory_budget_bytes // workers.size,
             settings.queue_size,
             settings.queue_timeout_seconds,
             self._on_admission_change,
         )
-        self.metrics = Metrics()
+        self.metrics = Metrics(workers)
         self.metrics.budget.set(self.admission.budget)
-        self.compiler = Compiler()
-        threads = min(max(usable_cores(), 2), 8)
+        self.compiler = Compiler(workers)
+        threads = min(max(workers.cores, 2), 8)
         # More threads for work that holds the GIL would only take turns from the event loop.
         self._pools = {
             (index, holds_gil): ThreadPoolExecutor(1 if holds_gil else threads, "lrn")
@@ -76,9 +78,15 @@ class Engine:
         """Choose the back ends and compile their common kernels. It blocks for seconds."""
         (backend, passed_over), small = warmup.choose_backends(self.settings.backend, self.compiler)
         if backend.name == "cuda":
-            self.gpu_memory_bytes = cast(Any, backend).limit_memory(self.settings.gpu_memory_bytes)
+            limit = cast(Any, backend).limit_memory
+            total = self.workers.agree("gpu", limit(self.settings.gpu_memory_bytes))
+            self.gpu_memory_bytes = limit(max(total // self.workers.size, 1))
+        if small.name == "numba":
+            cast(Any, small).threads = self.workers.cores
         self.backend, self.small_backend, self.passed_over = backend, small, passed_over
+        self.regions.set_gpu(backend.name == "cuda")
         self.warm = True
+        self.workers.mark_warm()
         _logger.info("ready, with the %s back end on %s", backend.name, backend.device)
 
     def start(self) -> None:
@@ -94,10 +102,17 @@ class Engine:
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def job(self, descriptor: Descriptor) -> Job:
-        small = math.prod(descriptor.output.sizes) < MIN_GPU_ELEMENTS
-        backend = self.small_backend if small else self.backend
-        return make_job(descriptor, backend, self.settings.max_tensor_bytes)
+    def job(self, descriptor: Descriptor, shared: Mapping[str, SharedTensor] = {}) -> Job:
+        backend = self._backend_for(descriptor, [each.region for each in shared.values()])
+        return make_job(descriptor, shared, backend, self.settings.max_tensor_bytes)
+
+    def _backend_for(self, descriptor: Descriptor, regions: Sequence[Region]) -> Backend:
+        if any(region.on_gpu for region in regions):
+            return self.backend
+        worth_gpu = math.prod(descriptor.output.sizes) >= MIN_GPU_ELEMENTS
+        return (
+            self.backend if worth_gpu and all(it.pinned for it in regions) else self.small_backend
+        )
 
     def job_from_text(self, kind: type[Descriptor], text: bytes, what: str) -> Job:
         """Cached, since most callers send the same descriptor again and again."""
@@ -106,12 +121,6 @@ class Engine:
 
     def _job_from_text(self, kind: type[Descriptor], text: bytes, what: str) -> Job:
         return self.job(kind.parse(jsontext.parse_bytes(text, what)))
-
-    def compute(self, job: Job, inputs: Sequence[Array], out: Array) -> None:
-        if job.packed and job.plan.beta and all(map(is_dense, inputs)):  # Beta 0 needs no kernel
-            job.backend.run(job.plan, inputs, out)
-        else:
-            job.backend.compute(job.descriptor.parameters, inputs, out)
 
     async def in_thread(self, work: Callable[[], T], size: int, holds_gil: bool) -> T:
         """Run work on about `size` bytes."""
@@ -126,7 +135,7 @@ class Engine:
         self.check_alive()
         if self.draining:
             raise BackendUnavailableError("the server is shutting down")
-        if not self.warm:
+        if not (self.warm and self.workers.all_warm()):
             raise BackendUnavailableError("kernels are compiling; NumPy answers meanwhile")
 
     def fail(self, error: BackendUnavailableError) -> None:

@@ -1,5 +1,6 @@
 """Prometheus metrics. Every label's values come from the server, never from a caller."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from prometheus_client import (
@@ -7,20 +8,25 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Metric,
     ProcessCollector,
     generate_latest,
+    multiprocess,
 )
+
+from service.core.workers import WorkerGroup
 
 _BUCKETS = (0.0001, 0.0005, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0)
 _STAGES = ("queue", "upload", "compute", "download")
 
 
 class Metrics:
-    def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+    def __init__(self, workers: WorkerGroup) -> None:
+        registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        self._collector = _AllWorkers(workers) if workers.folder else registry
         counter = partial(Counter, registry=registry)
-        gauge = partial(Gauge, registry=registry)
+        gauge = partial(Gauge, registry=registry, multiprocess_mode="livesum")
         self.requests = counter("lrn_requests", "Requests ended", ["route", "status"])
         self.refusals = counter("lrn_refusals", "Requests ended by an error", ["code"])
         self.received_bytes = counter("lrn_received_bytes", "Body bytes read")
@@ -39,4 +45,26 @@ class Metrics:
         self.stage_seconds = {stage: seconds.labels(stage) for stage in _STAGES}
 
     def as_text(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self._collector)
+
+
+class _AllWorkers:
+    """Adds up the files that prometheus_client keeps for each worker."""
+
+    def __init__(self, workers: WorkerGroup) -> None:
+        self._workers = workers
+
+    def collect(self) -> Iterable[Metric]:
+        folder = self._workers.folder
+        totals: dict[str, Metric] = {}
+        for pid, alive in self._workers.members().items():
+            if not alive:
+                multiprocess.mark_process_dead(pid, folder)
+                continue
+            for metric in ProcessCollector(pid=partial(str, pid), registry=None).collect():
+                total = totals.setdefault(metric.name, metric)
+                if total is not metric:
+                    combine = min if metric.name == "process_start_time_seconds" else sum
+                    value = combine([total.samples[0].value, metric.samples[0].value])
+                    total.samples = [total.samples[0]._replace(value=value)]
+        return [*totals.values(), *multiprocess.MultiProcessCollector(None, folder).collect()]

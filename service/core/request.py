@@ -5,7 +5,7 @@ What a request costs is worked out here and nowhere else.
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Protocol, Self, TypeVar
 
@@ -121,13 +121,16 @@ class LrnRequest:
         `numbers_bytes` is the length of the longest array of numbers that is still to be parsed.
         """
         text_bytes = 0 if self._text is None else len(self._text)
-        buffers = sum(map(capacity, (text_bytes, *input_bytes, job.descriptor.output.length)))
+        output_bytes = 0 if job.shared_output else job.descriptor.output.length
+        buffers = sum(map(capacity, (text_bytes, *input_bytes, output_bytes)))
+        # Shared tensors take none of our memory. They are charged so that they too must queue.
+        shared = min(len(job.shared) * job.tensor_bytes, self.engine.admission.budget // 16)
         parsing = _NUMBERS_EXPANSION * min(numbers_bytes, PIECE_BYTES)
-        await self._reserve(buffers + parsing + job.scratch_bytes)
+        await self._reserve(buffers + parsing, shared + job.scratch_bytes)
 
-    async def _reserve(self, size: float) -> None:
+    async def _reserve(self, size: float, extra: int = 0) -> None:
         """Resize the reservation. A request that must wait for that first gives its memory up."""
-        cost, reservation = _with_overhead(size), self._reservation
+        cost, reservation = _with_overhead(size) + extra, self._reservation
         uploaded = cost <= self.engine.admission.largest_quick and await self._body.read_ahead()
         if reservation.try_resize(cost, uploaded):
             return
@@ -153,16 +156,19 @@ class LrnRequest:
         reused = pool.reuse(size, allocator)
         return await asyncio.to_thread(pool.take, size, allocator) if reused is None else reused
 
-    async def compute(self, job: Job, inputs: Sequence[Array]) -> Array:
-        """Compute into a new buffer, and return the output's bytes."""
+    async def compute(self, job: Job, inputs: Mapping[str, Array]) -> Array:
+        """Returns the output's bytes, or None if they went to shared memory."""
+        if job.shared_output:
+            await self._compute_into(job, inputs, job.shared_output.array)
+            return None
         tensor = job.descriptor.output
         memory = await self.buffer(job, tensor.length)
         if tensor.length > tensor.packed_bytes:  # padding must not show an earlier request's data
             await self.run(lambda: memory.fill(0), tensor.length)
-        await self.compute_into(job, inputs, tensor.view(memory))
+        await self._compute_into(job, inputs, tensor.view(memory))
         return memory
 
-    async def compute_into(self, job: Job, inputs: Sequence[Array], out: Array) -> None:
+    async def _compute_into(self, job: Job, inputs: Mapping[str, Array], out: Array) -> None:
         engine, backend = self.engine, job.backend
         if not backend.is_warm(job.plan):
             start = time.perf_counter()
@@ -171,7 +177,7 @@ class LrnRequest:
             self._compute_seconds += time.perf_counter() - start
         # Even the smallest launch may wait for the GPU, which the event loop must never do.
         size = job.tensor_bytes + (_MAX_INLINE_BYTES if backend.name == "cuda" else 0)
-        await self.run(lambda: engine.compute(job, inputs, out), size)
+        await self.run(lambda: job.run(inputs, out), size)
         self.backend, self._computed_at = backend.name, time.perf_counter()
 
     async def run(self, work: Callable[[], T], size: int, holds_gil: bool = False) -> T:

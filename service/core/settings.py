@@ -1,6 +1,8 @@
 """The server's settings. Each is also an LRN_* variable and, unless secret, a flag."""
 
 import re
+import sys
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -58,6 +60,10 @@ class Settings(BaseSettings):
 
     host: str = Field(default="127.0.0.1", min_length=1, description="address to listen on")
     port: int = Field(default=8000, ge=0, le=65535, description="port to listen on")
+    uds: Path | None = Field(default=None, description="Unix socket to listen on instead")
+    workers: int = Field(
+        default=1, ge=1, le=256, description="processes, which share out the memory budgets"
+    )
     backend: Annotated[BackendName, _any_case] = Field(
         default="auto", description="auto, cuda, numba or numpy"
     )
@@ -96,6 +102,12 @@ class Settings(BaseSettings):
     queue_timeout_seconds: Seconds = Field(default=5, description="longest wait for memory")
     spool_bytes: Bytes = Field(
         default=ByteSize(4 * _GIB), description="disk space for JSON bodies that wait for memory"
+    )
+    shared_memory: bool = Field(
+        default=False, description="let trusted local callers pass tensors in shared memory"
+    )
+    shared_memory_bytes: Bytes = Field(
+        default=ByteSize(8 * _GIB), description="total size of the registered regions"
     )
 
     header_timeout_seconds: Seconds = Field(
@@ -149,4 +161,19 @@ class Settings(BaseSettings):
     def _whole_tls(self) -> Self:
         if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
             raise ValueError("the TLS options need ssl_certfile too")
+        return self
+
+    @model_validator(mode="after")
+    def _possible_here(self) -> Self:
+        if self.shared_memory and self.workers > 1:
+            raise ValueError(
+                "shared memory needs a single worker: a region is registered in one process, "
+                "and a connection may reach any of them"
+            )
+        if self.shared_memory and sys.platform != "linux":
+            raise ValueError("shared memory needs Linux")
+        if (self.uds or self.workers > 1) and sys.platform == "win32":
+            raise ValueError("Unix sockets and several workers are not available on Windows")
+        if self.memory_budget_bytes < self.workers << 20:
+            raise ValueError("the memory budget must give each worker at least 1MiB")
         return self

@@ -127,6 +127,10 @@ class Descriptor(DirectMLModel):
     def inputs(self) -> dict[str, TensorDescriptor]:
         return dict(zip(INPUT_NAMES, self.tensors[:-1], strict=False))
 
+    @cached_property
+    def operands(self) -> dict[str, TensorDescriptor]:
+        return self.inputs | {self.output_name(): self.output}
+
     @property
     def output(self) -> TensorDescriptor:
         return self.tensors[-1]

@@ -36,14 +36,14 @@ def _kind(value: Any) -> str:
     return kinds.get(type(value), "a number")
 
 
-def validated(model: type[Model], document: Any, what: str) -> Model:
-    """Validate, and report without pydantic's habit of echoing the input."""
+def validated(model: type[Model], document: Any, what: str, nested: bool = False) -> Model:
+    """Validate, and report without echoing the input. If `nested`, each place starts at `what`."""
     try:
         return model.model_validate(document)
     except ValidationError as error:
         problems = []
         for each in error.errors(include_input=False, include_url=False)[:_MAX_REPORTED]:
-            place = ".".join(map(str, each["loc"])) or what
+            place = ".".join(map(str, (what, *each["loc"]) if nested else each["loc"])) or what
             message = "required, but missing" if each["type"] == "missing" else each["msg"]
             problems.append(f"{place}: {message.removeprefix('Value error, ')}")
         raise InvalidDescriptorError("; ".join(problems)) from None

@@ -13,6 +13,7 @@ from service.errors import (
     UnsupportedMediaError,
     safe_repr,
 )
+from service.spec import jsontext
 from service.web.transfer import SHORT_BODY_BYTES, ClientGoneError, Connection, connection_of
 
 _INFLATED_PIECE = 1 << 17
@@ -78,6 +79,11 @@ class BodyReader:
         data = await self.peek(size)
         self._pending = self._pending[size:]
         return data
+
+    async def short_json(self, what: str) -> Any:
+        """A body this short counts against the connections' memory, so it needs no reservation."""
+        jsontext.check_size(self.length or 0, what)
+        return jsontext.parse_bytes(await self.take(jsontext.MAX_DESCRIPTOR_BYTES + 1), what)
 
     async def fill(self, target: memoryview) -> int:
         """Read until `target` is full or the body ends, and return the count."""

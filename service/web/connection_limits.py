@@ -19,7 +19,7 @@ class ConnectionLimits:
 
     def __init__(self, settings: Settings, max_connections: int) -> None:
         self.settings, self.max_connections = settings, max_connections
-        self._max_held = max(settings.memory_budget_bytes // 8, _MIN_HELD_BYTES)
+        self._max_held = max(settings.memory_budget_bytes // settings.workers // 8, _MIN_HELD_BYTES)
         self._evictable: dict[Evictable, int] = {}
         self._held = 0
 

@@ -1,14 +1,17 @@
 """Steps that the JSON forms of /lrn and of /v2 share."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from service.core.jobs import Job
+from service.core.regions import Reference
 from service.errors import InvalidTensorError
 from service.spec.arrays import Array
+from service.spec.descriptor import Descriptor
 from service.spec.tensor_descriptor import TensorDescriptor
 from service.web.dependencies import Call
+from service.web.region_routes import allowed_regions
 from service.wire import PIECE_BYTES, base64_text, binary, envelope, numbers
 from service.wire.envelope import Envelope, TensorText
 
@@ -21,6 +24,15 @@ async def read_envelope(call: Call, tensor_keys: Collection[str], length: int | 
         length = call.body.length
     text = await call.request.read_json(length)
     return await call.request.run(lambda: envelope.split(text, tensor_keys), len(text))
+
+
+async def job(call: Call, descriptor: Descriptor, references: Mapping[str, Reference]) -> Job:
+    """The job, with the tensors that the request gives by reference found in their regions."""
+    shared = {}
+    for name, reference in references.items():
+        regions = await allowed_regions(call.http)
+        shared[name] = regions.resolve(name, reference, descriptor.operands[name])
+    return call.request.engine.job(descriptor, shared)
 
 
 class TextInput(NamedTuple):

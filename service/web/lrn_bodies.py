@@ -1,6 +1,7 @@
 """The forms of POST /lrn and /lrn/grad. Each is admitted, reads, computes and replies."""
 
 import codecs
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -14,15 +15,15 @@ from service.errors import (
     UnsupportedMediaError,
     safe_repr,
 )
-from service.spec import jsontext
 from service.spec.arrays import check_alike
 from service.spec.data_types import DataType, data_type_of
 from service.spec.descriptor import Descriptor, parse_either
-from service.spec.fields import respelled
+from service.spec.fields import respelled, validated
 from service.spec.parameters import scalar_fields
 from service.web import json_bodies, responses
 from service.web.dependencies import Call
 from service.web.json_bodies import TextInput
+from service.web.schemas import RegionReference
 from service.wire import BINARY, JSON, NPY, binary, npy, numbers, query
 from service.wire.scalars import Scalars
 
@@ -46,10 +47,7 @@ async def operate(call: Call, kind: type[Descriptor]) -> Response:
 async def validate(call: Call) -> Response:
     if (declared := _media_type(call)) not in (JSON, *_UNDECLARED):
         raise UnsupportedMediaError(f"Content-Type: expected {JSON}, found {safe_repr(declared)}")
-    jsontext.check_size(call.body.length or 0, "descriptor")
-    # A body this short counts against the connections' memory, so it needs no reservation.
-    text = await call.body.take(jsontext.MAX_DESCRIPTOR_BYTES + 1)
-    summary = parse_either(jsontext.parse_bytes(text, "descriptor")).summary()
+    summary = parse_either(await call.body.short_json("descriptor")).summary()
     return Response(orjson.dumps(summary), media_type=JSON)
 
 
@@ -94,8 +92,8 @@ async def _binary(call: Call, kind: type[Descriptor]) -> Response:
     length = await body.fill(memoryview(memory))
     if await body.peek(1):
         raise binary.wrong_length(tensors, "more")
-    starts = binary.offsets(tensors, length)
-    inputs = [each.view(memory[at:]) for each, at in zip(tensors.values(), starts, strict=True)]
+    starts = zip(tensors.items(), binary.offsets(tensors, length), strict=True)
+    inputs = {name: tensor.view(memory[at:]) for (name, tensor), at in starts}
     return responses.raw_reply(call, BINARY, b"", await request.compute(job, inputs))
 
 
@@ -103,7 +101,7 @@ async def _npy(call: Call, kind: type[Descriptor]) -> Response:
     http, body, request = call
     scalars, names = Scalars.read(query.parse(http.scope["query_string"])), kind.input_names()
     headers: list[npy.Header] = []
-    memories = []
+    memories = {}
     for name in names:
         length = npy.header_length(name, await body.peek(npy.PREFIX_BYTES))
         headers.append(header := npy.parse_header(name, await body.take(length), scalars.layout))
@@ -115,61 +113,71 @@ async def _npy(call: Call, kind: type[Descriptor]) -> Response:
         if body.length is not None and body.length < length + header.data_bytes:
             raise npy.wrong_length(name, header, body.length - length)
         await request.admit(job, [header.data_bytes] * len(names))
-        memories.append(memory := await request.buffer(job, header.data_bytes))
+        memory = memories[name] = await request.buffer(job, header.data_bytes)
         if (found := await body.fill(memoryview(memory))) < header.data_bytes:
             raise npy.wrong_length(name, header, found)
         if header.dtype.str.startswith(">"):
             await request.run(partial(memory.view(header.dtype).byteswap, inplace=True), found)
     if await body.peek(1):
         raise InvalidTensorError(f"{name}: expected the body to end with its .npy file, found more")
-    tensors = zip(descriptor.inputs.values(), memories, strict=True)
-    output = await request.compute(job, [tensor.view(memory) for tensor, memory in tensors])
+    inputs = {name: tensor.view(memories[name]) for name, tensor in descriptor.inputs.items()}
+    output = await request.compute(job, inputs)
     start = npy.write_header(descriptor.output.dtype, header.shape)
     return responses.raw_reply(call, NPY, start, output)
 
 
 async def _json(call: Call, kind: type[Descriptor]) -> Response:
-    names, request = kind.input_names(), call.request
+    names, output_name = kind.input_names(), kind.output_name()
     envelope = await json_bodies.read_envelope(call, names, None)
-    fields = _required(envelope.document, ("descriptor", *names))
-    texts = [envelope.tensor(name, fields[name]) for name in names]
-    as_base64 = texts[0].is_string
-    if texts[-1].is_string != as_base64:
+    fields = _fields(envelope.document, ("descriptor", *names), output_name)
+    references = {
+        name: validated(RegionReference, value, name, nested=True).reference
+        for name, value in fields.items()
+        if name == output_name or (name in names and isinstance(value, dict) and "region" in value)
+    }
+    texts = {name: envelope.tensor(name, fields[name]) for name in names if name not in references}
+    as_numbers = [name for name, text in texts.items() if not text.is_string]
+    if 0 < len(as_numbers) < len(texts):
         raise MalformedRequestError(
             f"{names[-1]}: expected the same form as input, base64 or numbers"
         )
     descriptor = kind.parse(fields["descriptor"])
-    job = request.engine.job(descriptor if as_base64 else _packed(descriptor))
+    stored = _packed(descriptor, references) if as_numbers else descriptor
+    job = await json_bodies.job(call, stored, references)
     sources = [
-        TextInput(name, text, tensor, tensor.sizes)
-        for text, (name, tensor) in zip(texts, job.descriptor.inputs.items(), strict=True)
+        TextInput(name, text, stored.inputs[name], stored.output.sizes)
+        for name, text in texts.items()
     ]
     await json_bodies.admit(call, job, sources)
-    output = await request.compute(job, [await each.decode(call, job) for each in sources])
+    inputs = {each.name: await each.decode(call, job) for each in sources}
+    output = await call.request.compute(job, inputs)
 
-    document = {"descriptor": descriptor.normalised(), kind.output_name(): None}
-    if as_base64:
+    document = {"descriptor": descriptor.normalised(), output_name: fields.get(output_name)}
+    if output_name in references:
+        return responses.json_reply(call, document)
+    if not as_numbers:
         return responses.base64_reply(call, document, output)
-    array = job.descriptor.output.view(output)
-    nested = numbers.is_nested(texts[0].text)
+    array = stored.output.view(output)
+    nested = numbers.is_nested(sources[0].text.text)
     return await responses.numbers_reply(call, document, array if nested else array.ravel())
 
 
-def _required(document: Any, names: tuple[str, ...]) -> dict[str, Any]:
+def _fields(document: Any, required: tuple[str, ...], optional: str) -> dict[str, Any]:
     try:
-        fields = respelled(document, names)
+        fields = respelled(document, (*required, optional))
     except ValueError as error:
-        raise InvalidDescriptorError(f"body: {error} (it holds {', '.join(names)})") from None
-    if missing := [name for name in names if name not in fields]:
+        raise InvalidDescriptorError(f"body: {error} (it holds {', '.join(required)})") from None
+    if missing := [name for name in required if name not in fields]:
         raise InvalidDescriptorError(f"{' and '.join(missing)}: required, but missing")
     return fields
 
 
-def _packed(descriptor: Descriptor) -> Descriptor:
+def _packed(descriptor: Descriptor, shared: Collection[str]) -> Descriptor:
     """Numbers are in N, C, H, W order, whatever the strides say about bytes."""
-    first = descriptor.input_tensor
+    first, tensors = descriptor.input_tensor, descriptor.operands.items()
+    strides = [tensor.strides if name in shared else None for name, tensor in tensors]
     return descriptor.from_scalars(
-        scalar_fields(descriptor.parameters), DataType[first.data_type], first.sizes
+        scalar_fields(descriptor.parameters), DataType[first.data_type], first.sizes, strides
     )
 
 

@@ -23,13 +23,16 @@ def operator(kind: type[Descriptor]) -> Json:
     values = openapi.EXAMPLE_VALUES
     encoded = base64.b64encode(np.array(values, "<f4").tobytes()).decode()
     examples = {
-        form: {"descriptor": _DESCRIPTOR} | dict.fromkeys(names, tensor)
-        for form, tensor in (("numbers", values), ("base64", encoded))
+        form: {"descriptor": _DESCRIPTOR} | dict.fromkeys(names, text)
+        for form, text in (("numbers", values), ("base64", encoded))
     }
+    tensor, output = {"anyOf": [ref("Tensor"), ref("RegionReference")]}, kind.output_name()
     request = object_of(
-        descriptor | dict.fromkeys(names, ref("Tensor")), additionalProperties=False
+        descriptor | dict.fromkeys(names, tensor),
+        {output: ref("RegionReference")},
+        additionalProperties=False,
     )
-    reply = object_of(descriptor | {kind.output_name(): ref("Tensor")})
+    reply = object_of(descriptor | {output: tensor})
     fields = openapi.model_schemas([kind])[kind.__name__]["properties"]
     header = f"For `{BINARY}` only: the descriptor's JSON, such as `{json.dumps(_DESCRIPTOR)}`"
     npy = f"For `{NPY}` only."
@@ -46,7 +49,7 @@ def operator(kind: type[Descriptor]) -> Json:
     ]
     body = openapi.request_body(request, examples, BINARY, NPY)
     return {
-        "responses": openapi.result(reply, BINARY, NPY) | _ERRORS,
+        "responses": openapi.result(reply, BINARY, NPY) | _ERRORS | openapi.errors(403, 404),
         "openapi_extra": {"parameters": parameters, "requestBody": body},
     }
 

@@ -44,6 +44,7 @@ async def info(http: Request) -> Info:
         version=__version__,
         backend=backend.name,
         device=backend.device,
+        workers=engine.workers.size,
         passed_over=engine.passed_over,
         small_tensors=None if small is backend else small_tensors,
         limits=Limits(
@@ -54,6 +55,7 @@ async def info(http: Request) -> Info:
             memory_budget_bytes=settings.memory_budget_bytes,
             max_request_memory_bytes=engine.admission.largest,
             gpu_memory_bytes=engine.gpu_memory_bytes,
+            shared_memory_bytes=settings.shared_memory_bytes if settings.shared_memory else None,
         ),
     )
 

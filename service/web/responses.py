@@ -28,6 +28,11 @@ def raw_reply(call: Call, media_type: str, start: bytes, output: Array) -> Respo
     return _reply(call, media_type, pieces, len(start) + len(output))
 
 
+def json_reply(call: Call, document: Any) -> Response:
+    """For an output that was written to shared memory."""
+    return _whole(call, JSON, orjson.dumps(document))
+
+
 def base64_reply(call: Call, document: Any, output: Array) -> Response:
     """The document, with the output in place of its last null."""
     before, after = _around_last_null(document)
@@ -62,10 +67,10 @@ def _reply(call: Call, media_type: str, pieces: Iterator[Piece], length: int) ->
 
 def _whole(call: Call, media_type: str, body: bytes) -> Response:
     call.request.release()  # so that a client which reads slowly holds none of the budget
-    return Response(body, headers=computed_headers(call), media_type=media_type)
+    return Response(body, headers=_computed_headers(call), media_type=media_type)
 
 
-def computed_headers(call: Call) -> dict[str, str]:
+def _computed_headers(call: Call) -> dict[str, str]:
     stages = call.request.seconds.items()
     timing = ", ".join([f"{stage};dur={1000 * seconds:.3f}" for stage, seconds in stages])
     return {"lrn-backend": call.request.backend or "", "server-timing": timing}
@@ -89,7 +94,7 @@ class _StreamedResponse(Response):
     ) -> None:
         self.status_code, self.media_type, self.background = 200, media_type, None
         known = {} if length is None else {"content-length": str(length)}
-        self.init_headers(computed_headers(call) | known)
+        self.init_headers(_computed_headers(call) | known)
         self._pieces, self._run = pieces, run
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

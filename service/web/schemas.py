@@ -1,8 +1,28 @@
-"""The JSON documents of /info and of the Open Inference Protocol."""
+"""The JSON documents of /info, of shared memory and of the Open Inference Protocol."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import (
+    AfterValidator,
+    Base64Bytes,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    model_validator,
+)
+
+from service.core.regions import Reference
+
+_Count = Annotated[StrictInt, Field(ge=0, lt=2**62)]
+_Size = Annotated[_Count, Field(ge=1)]
+
+
+def _cuda_handle(handle: bytes) -> bytes:
+    if len(handle) != 64:
+        raise ValueError(f"expected a handle of 64 bytes, found {len(handle)}")
+    return handle
 
 
 class Limits(BaseModel):
@@ -13,6 +33,7 @@ class Limits(BaseModel):
     memory_budget_bytes: int
     max_request_memory_bytes: int
     gpu_memory_bytes: int | None
+    shared_memory_bytes: int | None = Field(description="Null when shared memory is off.")
 
 
 class SmallTensors(BaseModel):
@@ -26,6 +47,7 @@ class Info(BaseModel):
     version: str
     backend: str
     device: str
+    workers: int
     passed_over: dict[str, str] = Field(description="Each faster back end, and why it cannot run.")
     small_tensors: SmallTensors | None
     limits: Limits
@@ -35,14 +57,58 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
 
-class InputParameters(_Strict):
-    binary_data_size: Annotated[StrictInt, Field(ge=0)] | None = None
+class SystemRegistration(_Strict):
+    key: str = Field(description="The name of a file in /dev/shm.")
+    offset: _Count = 0
+    byte_size: _Size
+
+
+class RawHandle(_Strict):
+    b64: Annotated[Base64Bytes, AfterValidator(_cuda_handle)]
+
+
+class CudaRegistration(_Strict):
+    raw_handle: RawHandle
+    device_id: _Count
+    byte_size: _Size
+
+
+class RegionReference(_Strict):
+    """A tensor in shared memory. It starts `offset` bytes into the region."""
+
+    region: str
+    offset: _Count = 0
+
+    @property
+    def reference(self) -> Reference:
+        return Reference(self.region, self.offset)
+
+
+class _TensorParameters(_Strict):
     content_type: str | None = None  # MLServer's clients name their codec
+    shared_memory_region: str | None = None
+    shared_memory_byte_size: _Count | None = None
+    shared_memory_offset: _Count = 0
+
+    @model_validator(mode="after")
+    def _whole_reference(self) -> Self:
+        if (self.shared_memory_region is None) != (self.shared_memory_byte_size is None):
+            raise ValueError("shared_memory_region and shared_memory_byte_size go together")
+        return self
+
+    @property
+    def reference(self) -> Reference | None:
+        if (region := self.shared_memory_region) is None:
+            return None
+        return Reference(region, self.shared_memory_offset, self.shared_memory_byte_size)
 
 
-class OutputParameters(_Strict):
+class InputParameters(_TensorParameters):
+    binary_data_size: Annotated[StrictInt, Field(ge=0)] | None = None
+
+
+class OutputParameters(_TensorParameters):
     binary_data: StrictBool | None = None
-    content_type: str | None = None
 
 
 class InferInput(_Strict):
@@ -50,7 +116,9 @@ class InferInput(_Strict):
     shape: Annotated[list[StrictInt], Field(min_length=1, max_length=4)]
     datatype: Literal["FP32", "FP16"]
     parameters: InputParameters | None = None
-    data: Any = Field(None, description="Numbers, flat or nested, unless the tensor is binary.")
+    data: Any = Field(
+        None, description="Numbers, flat or nested, unless the tensor is binary or shared."
+    )
 
     @property
     def binary_size(self) -> int | None:
@@ -71,3 +139,6 @@ class InferRequest(_Strict):
     )
     inputs: list[InferInput]
     outputs: list[InferOutput] | None = None
+
+
+REQUEST_MODELS = (InferRequest, RegionReference, SystemRegistration, CudaRegistration)

@@ -1,4 +1,4 @@
-"""An inference request of the Open Inference Protocol, with Triton's binary tensor extension."""
+"""An inference request of the Open Inference Protocol, with Triton's extensions."""
 
 from typing import Any
 from urllib.parse import parse_qsl
@@ -7,6 +7,7 @@ import orjson
 from fastapi import Request, Response
 
 from service.core.jobs import Job
+from service.core.regions import Reference
 from service.errors import (
     InvalidDescriptorError,
     InvalidTensorError,
@@ -23,7 +24,7 @@ from service.spec.layouts import check_shape
 from service.web import json_bodies, responses
 from service.web.dependencies import Call
 from service.web.json_bodies import TextInput
-from service.web.schemas import InferInput, InferRequest
+from service.web.schemas import InferInput, InferOutput, InferRequest
 from service.wire import BINARY, binary, scalars
 from service.wire.envelope import Envelope
 
@@ -44,13 +45,18 @@ async def infer(call: Call, kind: type[Descriptor], reply: dict[str, Any]) -> Re
     given = scalars.Scalars.read(_parameters(request, call.http))
     check_shape(f"{first.name}.shape", first.shape, given.layout)
     data_type, fortran = _DATA_TYPES[first.datatype], [False] * len(request.inputs)
-    job = call.request.engine.job(given.descriptor(kind, data_type, first.shape, fortran))
-    as_binary = _wants_binary(request, kind, only_binary=first.datatype == "FP16")
+    descriptor = given.descriptor(kind, data_type, first.shape, fortran)
+    references = _references(request, kind)
+    shared_output = kind.output_name() in references
+    as_binary = _wants_binary(request, kind, first.datatype == "FP16" and not shared_output)
+    job = await json_bodies.job(call, descriptor, references)
     output = await call.request.compute(job, await _read_inputs(call, job, request, envelope))
 
     if request.id is not None:
         reply["id"] = request.id
     described = {"name": kind.output_name(), "datatype": first.datatype, "shape": first.shape}
+    if shared_output:
+        return responses.json_reply(call, reply | {"outputs": [described]})
     if not as_binary:
         reply["outputs"] = [described | {"data": None}]
         return await responses.numbers_reply(call, reply, output.view(job.descriptor.output.dtype))
@@ -115,11 +121,28 @@ def _check_inputs(request: InferRequest, kind: type[Descriptor]) -> InferInput:
             raise InvalidTensorError(
                 f"{each.name}: expected the datatype and shape of {first.name}"
             )
-        if (each.data is None) == (each.binary_size is None):
-            raise InvalidTensorError(f"{each.name}: expected either data or binary_data_size")
+        forms = (each.data, each.binary_size, each.parameters and each.parameters.reference)
+        if sum(form is not None for form in forms) != 1:
+            raise InvalidTensorError(
+                f"{each.name}: expected either data or binary_data_size or shared_memory_region"
+            )
         if each.datatype == "FP16" and each.data is not None:
             raise InvalidTensorError(f"{each.name}: FP16 travels only as binary data, found JSON")
     return first
+
+
+def _references(request: InferRequest, kind: type[Descriptor]) -> dict[str, Reference]:
+    outputs = request.outputs or []
+    if (names := [each.name for each in outputs]) not in ([], [kind.output_name()]):
+        raise InvalidTensorError(
+            f"outputs: expected {[kind.output_name()]}, found {safe_repr(names)}"
+        )
+    tensors: list[InferInput | InferOutput] = [*request.inputs, *outputs]
+    return {
+        each.name: reference
+        for each in tensors
+        if each.parameters and (reference := each.parameters.reference)
+    }
 
 
 def _wants_binary(request: InferRequest, kind: type[Descriptor], only_binary: bool) -> bool:
@@ -129,10 +152,6 @@ def _wants_binary(request: InferRequest, kind: type[Descriptor], only_binary: bo
             f"binary_data_output: expected a boolean, found {safe_repr(wanted)}"
         )
     if request.outputs:
-        if (names := [each.name for each in request.outputs]) != [kind.output_name()]:
-            raise InvalidTensorError(
-                f"outputs: expected {[kind.output_name()]}, found {safe_repr(names)}"
-            )
         own = request.outputs[0].parameters
         wanted = own.binary_data if own and own.binary_data is not None else wanted
     if only_binary and wanted is False:
@@ -142,11 +161,17 @@ def _wants_binary(request: InferRequest, kind: type[Descriptor], only_binary: bo
 
 async def _read_inputs(
     call: Call, job: Job, request: InferRequest, envelope: Envelope
-) -> list[Array]:
+) -> dict[str, Array]:
     tensor = job.descriptor.input_tensor
     texts, raw_names = [], []
     for each in request.inputs:
-        if each.binary_size is not None:
+        if each.name in job.shared:
+            size = each.parameters and each.parameters.shared_memory_byte_size
+            if size != tensor.length:
+                raise InvalidTensorError(
+                    f"{each.name}: expected shared_memory_byte_size {tensor.length}, found {size}"
+                )
+        elif each.binary_size is not None:
             if each.binary_size != tensor.length:
                 raise InvalidTensorError(
                     f"{each.name}: expected binary_data_size {tensor.length}, "
@@ -167,5 +192,4 @@ async def _read_inputs(
         arrays[name] = tensor.view(memory)
     if await call.body.peek(1):
         raise InvalidTensorError("body: found more bytes than the inputs' binary_data_size declare")
-    arrays |= {each.name: await each.decode(call, job) for each in texts}
-    return [arrays[name] for name in job.descriptor.input_names()]
+    return arrays | {each.name: await each.decode(call, job) for each in texts}

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from service.errors import NotFoundError, safe_repr
 from service.spec.descriptor import Descriptor, LrnDescriptor, LrnGradDescriptor
 from service.version import __version__
-from service.web import openapi, ops_routes, v2_bodies
+from service.web import openapi, ops_routes, region_routes, v2_bodies
 from service.web.dependencies import OpenCall, engine_of
 from service.web.openapi import COUNT, TEXT, Json, array_of, errors, object_of, parameter
 from service.wire import BINARY
@@ -70,7 +70,7 @@ _REPLY = object_of({"model_name": TEXT, "outputs": array_of({"type": "object"})}
 @_model_route(
     "POST",
     "/infer",
-    openapi.result(_REPLY, BINARY) | errors(400, 401, 404, 408, 413, 415, 503, inference=True),
+    openapi.result(_REPLY, BINARY) | errors(400, 401, 403, 404, 408, 413, 415, 503, inference=True),
     summary="Run the model lrn or lrn_grad",
     requestBody=openapi.request_body(openapi.ref("InferRequest"), {"numbers": _EXAMPLE}, BINARY),
     parameters=[
@@ -89,8 +89,10 @@ async def infer(call: OpenCall) -> Response:
 
 
 @router.get("", responses=errors(401, inference=True))
-async def server_metadata() -> Json:
-    return {"name": "lrn-service", "version": __version__, "extensions": ["binary_tensor_data"]}
+async def server_metadata(http: Request) -> Json:
+    shared = region_routes.EXTENSIONS if engine_of(http).settings.shared_memory else ()
+    extensions = ["binary_tensor_data", *shared]
+    return {"name": "lrn-service", "version": __version__, "extensions": extensions}
 
 
 @_model_route("GET", "")

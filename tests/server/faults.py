@@ -1,4 +1,4 @@
-"""`lrn serve`, with ways for a test to hold its workers or to break its GPU."""
+"""`lrn serve`, with ways for a test to hold its threads or to break its GPU."""
 
 import os
 import signal
@@ -7,22 +7,24 @@ import time
 from pathlib import Path
 
 from service.cli import main
-from service.core.engine import Engine
+from service.core.jobs import Job
+
+FAULTY = (sys.executable, "-m", __spec__.name)
 
 
-def hold_workers(folder):
+def hold_threads(folder):
     """Each computation leaves a file, then waits until the file `go` exists."""
-    compute = Engine.compute
+    run = Job.run
 
-    def held(engine, job, *operands):
+    def held(job, *operands):
         (folder / f"started-{time.monotonic_ns()}").touch()
         while not (folder / "go").exists():
             time.sleep(0.01)
         if (folder / "fail").exists():
             raise RuntimeError("a bug")
-        return compute(engine, job, *operands)
+        return run(job, *operands)
 
-    Engine.compute = held
+    Job.run = held
 
 
 def spoil_the_context(*_):
@@ -32,8 +34,9 @@ def spoil_the_context(*_):
     cupy.RawKernel(source, "wild")((1,), (1,), (cupy.int64(64),))
 
 
-if __name__ == "__main__":
+if __name__ in ("__main__", "__mp_main__"):  # the second is a worker
     if "LRN_TEST_HOLD" in os.environ:
-        hold_workers(Path(os.environ["LRN_TEST_HOLD"]))
+        hold_threads(Path(os.environ["LRN_TEST_HOLD"]))
     signal.signal(signal.SIGUSR1, spoil_the_context)
+if __name__ == "__main__":
     sys.exit(main(["serve"]))

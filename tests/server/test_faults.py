@@ -1,5 +1,4 @@
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -11,9 +10,9 @@ from service.machine import usable_cores
 from tests import oracle, requests
 from tests.requests import assert_problem, head
 from tests.samples import STRONG, photograph_activations, tensor
+from tests.server.faults import FAULTY
 from tests.servers import running_server, wait_until
 
-FAULTY = (sys.executable, "-m", "tests.server.faults")
 X = tensor((1, 8, 32, 32))
 
 

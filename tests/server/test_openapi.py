@@ -11,7 +11,7 @@ DOCUMENT = json.loads((ROOT / "openapi" / "openapi.json").read_text())
 EXAMPLES = [
     pytest.param(path, example["value"], id=f"{path} {name}")
     for path, operations in DOCUMENT["paths"].items()
-    if "post" in operations
+    if "post" in operations and "sharedmemory" not in path  # those need the caller's memory
     for name, example in operations["post"]["requestBody"]["content"]["application/json"][
         "examples"
     ].items()

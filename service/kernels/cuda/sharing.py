@@ -1,0 +1,65 @@
+"""Another process's memory on the GPU: its CUDA allocations, and its shared host memory."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from service.errors import InvalidDescriptorError
+from service.kernels.cuda import driver
+from service.spec.arrays import Array
+
+
+def pin(memory: memoryview) -> bool:
+    """Page-lock host memory where it lies. Returns whether the driver allowed it."""
+    try:
+        runtime.hostRegister(_address(memory), len(memory), 0)
+    except runtime.CUDARuntimeError:
+        return False
+    return True
+
+
+def unpin(memory: memoryview) -> None:
+    with suppress(runtime.CUDARuntimeError):  # the health check reports a spoiled context
+        runtime.hostUnregister(_address(memory))
+
+
+def _address(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+class ImportedMemory:
+    """An allocation that another process exported with cudaIpcGetMemHandle."""
+
+    def __init__(self, handle: bytes, device_id: int, size: int) -> None:
+        device = runtime.getDevice()
+        if device_id != device:
+            raise InvalidDescriptorError(
+                f"device_id: expected {device}, the server's GPU, found {device_id}"
+            )
+        try:
+            self.address: int = runtime.ipcOpenMemHandle(handle)
+        except runtime.CUDARuntimeError as error:
+            raise InvalidDescriptorError(f"raw_handle: CUDA cannot open it: {error}") from None
+        # An access past the allocation would be fatal for every caller.
+        available = driver.bytes_from(self.address)
+        if size > available or runtime.pointerGetAttributes(self.address).device != device:
+            self.close()
+            raise InvalidDescriptorError(
+                f"byte_size: expected at most {available}, on the server's GPU, found {size}"
+                if size > available
+                else "raw_handle: the memory is on another GPU than the server's"
+            )
+        self._memory = cupy.cuda.UnownedMemory(self.address, size, None, device)
+
+    def view(self, shape: Sequence[int], dtype: Any, strides: Sequence[int], offset: int) -> Array:
+        pointer = cupy.cuda.MemoryPointer(self._memory, offset)
+        return cupy.ndarray(shape, np.dtype(dtype.name), pointer, strides)
+
+    def close(self) -> None:
+        with suppress(runtime.CUDARuntimeError):
+            runtime.ipcCloseMemHandle(self.address)

@@ -1,0 +1,125 @@
+"""Triton's system_shared_memory and cuda_shared_memory extensions: the routes that name regions."""
+
+import asyncio
+import ipaddress
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import BaseModel
+
+from service.core.regions import CudaRegion, Region, Regions, SystemRegion
+from service.errors import ForbiddenError, InvalidDescriptorError, safe_repr
+from service.spec.fields import Model, validated
+from service.web import openapi
+from service.web.dependencies import Call, OpenCall, engine_of
+from service.web.openapi import TEXT, Json, errors
+from service.web.schemas import CudaRegistration, SystemRegistration
+
+EXTENSIONS = ("system_shared_memory", "cuda_shared_memory")
+_MAX_NAME_LENGTH = 256
+
+
+async def allowed_regions(http: Request) -> Regions:
+    """The regions, for a caller that may use them."""
+    engine = engine_of(http)
+    if not engine.settings.shared_memory:
+        raise ForbiddenError("shared memory is off; start the server with --shared-memory")
+    # Any web page can make a browser send a POST to a loopback server.
+    origin = http.headers.get("origin")
+    if origin is not None and not (origin in engine.settings.cors_origins or _is_own(origin, http)):
+        raise ForbiddenError(
+            f"Origin: {safe_repr(origin)} may use shared memory only if --cors-origins names it"
+        )
+    return engine.regions
+
+
+def _is_own(origin: str, http: Request) -> bool:
+    """A host name proves nothing, since a page's owner can point their name at this machine."""
+    if origin.partition("://")[2] != http.headers.get("host"):
+        return False
+    try:
+        name = http.url.hostname or ""
+        return name == "localhost" or bool(ipaddress.ip_address(name))
+    except ValueError:
+        return False
+
+
+AllowedRegions = Annotated[Regions, Depends(allowed_regions)]
+
+router = APIRouter(prefix="/v2", tags=["Shared memory"])
+
+
+def _described(named: bool, model: type[BaseModel] | None = None, **example: Any) -> Json:
+    """Arguments for a route's decorator."""
+    extra: Json = {}
+    if named:
+        extra["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": TEXT}]
+    if model:
+        extra["requestBody"] = openapi.request_body(openapi.ref(model.__name__), {"a": example})
+    statuses = (400, 401, 403, 404, 408, 409, 413, 415, 503) if model else (401, 403, 404)
+    return {"responses": errors(*statuses, inference=True), "openapi_extra": extra}
+
+
+@router.post(
+    "/systemsharedmemory/region/{name}/register",
+    operation_id="register_system_region",
+    response_class=Response,
+    **_described(True, SystemRegistration, key="/tensors", byte_size=4096),
+)
+async def register_system_region(regions: AllowedRegions, call: OpenCall) -> None:
+    """Name a range of a file in /dev/shm."""
+    given = await _read(call, SystemRegistration)
+    open_region = partial(SystemRegion, given.key, given.offset, given.byte_size)
+    await _register(call, regions, given.byte_size, open_region)
+
+
+@router.post(
+    "/cudasharedmemory/region/{name}/register",
+    operation_id="register_cuda_region",
+    response_class=Response,
+    **_described(
+        True, CudaRegistration, raw_handle={"b64": "A" * 86 + "=="}, device_id=0, byte_size=4096
+    ),
+)
+async def register_cuda_region(regions: AllowedRegions, call: OpenCall) -> None:
+    """Name a GPU allocation, by the handle that cudaIpcGetMemHandle gave."""
+    given = await _read(call, CudaRegistration)
+    regions.check_gpu()
+    open_region = partial(CudaRegion, given.raw_handle.b64, given.device_id, given.byte_size)
+    await _register(call, regions, given.byte_size, open_region)
+
+
+async def _read(call: Call, model: type[Model]) -> Model:
+    return validated(model, await call.body.short_json("body"), "body")
+
+
+async def _register(call: Call, regions: Regions, size: int, opener: Callable[[], Region]) -> None:
+    if len(name := call.http.path_params["name"]) > _MAX_NAME_LENGTH:
+        raise InvalidDescriptorError(f"name: expected at most {_MAX_NAME_LENGTH} characters")
+    await asyncio.to_thread(regions.register, name, size, opener)
+
+
+def _add_status_and_unregister(kind: str, named: bool) -> None:
+    path = f"/{kind}sharedmemory" + ("/region/{name}" if named else "")
+    subject, on_gpu = f"{kind}_region" + ("" if named else "s"), kind == "cuda"
+
+    @router.get(f"{path}/status", operation_id=f"{subject}_status", **_described(named))
+    async def status(regions: AllowedRegions, http: Request) -> list[Json]:
+        return regions.status(on_gpu, http.path_params.get("name"))
+
+    @router.post(
+        f"{path}/unregister",
+        operation_id=f"unregister_{subject}",
+        response_class=Response,
+        **_described(named),
+    )
+    async def unregister(regions: AllowedRegions, http: Request) -> None:
+        """Requests that are using the memory finish first. An unknown name is no error."""
+        regions.unregister(on_gpu, http.path_params.get("name"))
+
+
+for _kind in ("system", "cuda"):
+    for _named in (False, True):
+        _add_status_and_unregister(_kind, _named)
