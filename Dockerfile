@@ -45,7 +45,7 @@ VOLUME /var/cache/lrn
 # A number, because Kubernetes cannot verify runAsNonRoot from a name.
 USER 10001:10001
 EXPOSE 8000
-# The server compiles its kernels before it listens.
+# The server is not ready until it has compiled its common kernels.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=300s \
     CMD ["python", "-I", "/opt/healthcheck.py"]
 CMD ["lrn", "serve"]

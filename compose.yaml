@@ -1,5 +1,6 @@
 # CPU, on port 8000:  docker compose up --build
 # GPU, on port 8001:  docker compose --profile gpu up --build lrn-gpu
+# A caller with the server as its sidecar:  docker compose --profile sidecar up --build caller
 name: lrn
 
 x-server: &server
@@ -35,6 +36,32 @@ services:
         reservations:
           devices:
             - { driver: nvidia, count: 1, capabilities: [gpu] }
+
+  sidecar:
+    <<: *server
+    profiles: [sidecar]
+    image: lrn-service:cpu
+    build: { context: ., target: cpu }
+    network_mode: none
+    ipc: shareable
+    shm_size: 1g
+    environment:
+      LRN_SHARED_MEMORY: "true"
+      LRN_UDS: /dev/shm/lrn.sock
+
+  # It must be the sidecar's user, because only its owner can open a region's file.
+  caller:
+    profiles: [sidecar]
+    image: lrn-service:cpu
+    command: [python, /app/caller.py]
+    volumes: ["./deploy/sidecar/caller.py:/app/caller.py:ro"]
+    network_mode: none
+    ipc: service:sidecar
+    init: true
+    environment:
+      LRN_UDS: /dev/shm/lrn.sock
+    depends_on:
+      sidecar: { condition: service_healthy }
 
 volumes:
   cache:

@@ -1,24 +1,30 @@
 """Whole requests on loopback, beside echo servers and peers. The section `rates` needs wrk."""
 
-import base64
-import http.client
-import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from benchmarks.common import Report, argument_parser, label, processor, verify, verify_peer
+from benchmarks.http_requests import (
+    Request,
+    by_reference,
+    checked_request,
+    connect,
+    medians,
+    post,
+    settled_server,
+    timed,
+)
+from benchmarks.http_scaling import shared, start, workers
 from benchmarks.peers import ALPHA
 from service import Client
 from service.kernels.registry import choose
@@ -30,55 +36,6 @@ from tests.servers import running_server, wait_until
 SHAPES = {(1, 8, 4, 4): 8, (1, 96, 55, 55): 4, (32, 96, 55, 55): 1, (5, 50, 37, 46): 4}
 ROUNDS, SECONDS = 3, 3
 PEER = ("-m", "benchmarks.http_peers")
-
-
-class Request(NamedTuple):
-    path: str
-    headers: dict[str, str]
-    body: bytes
-
-
-def request_for(x: Array, form: str = "binary") -> Request:
-    descriptor = {"InputTensor": {"Sizes": x.shape}, "LocalSize": 5, "Alpha": ALPHA}
-    if form == "base64":
-        document = {"descriptor": descriptor, "input": base64.b64encode(x).decode()}
-        return Request("/lrn", {"Content-Type": "application/json"}, json.dumps(document).encode())
-    if form == "triton":
-        described = {
-            "name": "input",
-            "shape": x.shape,
-            "datatype": "FP32",
-            "parameters": {"binary_data_size": x.nbytes},
-        }
-        prefix = json.dumps(
-            {"inputs": [described], "parameters": {"binary_data_output": True}}
-        ).encode()
-        headers = {"Inference-Header-Content-Length": str(len(prefix))}
-        return Request("/v2/models/lrn/infer", headers, prefix + x.tobytes())
-    headers = {"Content-Type": "application/octet-stream", "LRN-Descriptor": json.dumps(descriptor)}
-    return Request("/lrn", headers, x.tobytes())
-
-
-def connect(server: Any) -> closing[http.client.HTTPConnection]:
-    return closing(http.client.HTTPConnection("127.0.0.1", server.port))
-
-
-def post(connection: http.client.HTTPConnection, request: Request) -> bytes:
-    connection.request("POST", request.path, request.body, request.headers)
-    response = connection.getresponse()
-    body = response.read()
-    if response.status != 200:
-        raise AssertionError(f"{response.status}: {body[:200]!r}")
-    return body
-
-
-def checked_request(server: Any, x: Array, form: str = "binary", check: Any = verify) -> Request:
-    request = request_for(x, form)
-    with connect(server) as connection:
-        body = post(connection, request)
-    data = base64.b64decode(json.loads(body)["output"]) if form == "base64" else body[-x.nbytes :]
-    check(np.frombuffer(data, x.dtype).reshape(x.shape)[-1:], x[-1:], 5, alpha=ALPHA)
-    return request
 
 
 def verify_echo(result: Array, x: Array, *_: Any, **__: Any) -> None:
@@ -105,28 +62,13 @@ def rate(server: Any, request: Request, connections: int) -> float:
     return float(found[1])
 
 
-def medians(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """Interleaved, so that a slow spell of the machine falls on all alike."""
-    taken = [[measure() for measure in measures.values()] for _ in range(rounds)]
-    return dict(zip(measures, map(statistics.median, zip(*taken, strict=True)), strict=True))
-
-
-def timed(work: Callable[[], Any]) -> Callable[[], float]:
-    def milliseconds() -> float:
-        start = time.perf_counter()
-        work()
-        return 1000 * (time.perf_counter() - start)
-
-    return milliseconds
-
-
 def rates(report: Report) -> None:
     with ExitStack() as stack:
 
         def peer(name: str, python: str = sys.executable) -> Any:
             return stack.enter_context(running_server((python, *PEER, name), tracebacks=True))
 
-        ours = stack.enter_context(running_server())
+        ours = stack.enter_context(settled_server())
         entrants = {
             "Ours": (ours, "binary", verify),
             "Ours, base64": (ours, "base64", verify),
@@ -156,7 +98,7 @@ def rates(report: Report) -> None:
 
 
 def sdk(report: Report) -> None:
-    with running_server() as server, Client(server.url) as client, connect(server) as connection:
+    with settled_server() as server, Client(server.url) as client, connect(server) as connection:
         for shape in SHAPES:
             x = tensor(shape)
             verify(client.lrn(x, 5, alpha=ALPHA)[-1:], x[-1:], 5, alpha=ALPHA)
@@ -172,7 +114,7 @@ def sdk(report: Report) -> None:
 def memory(report: Report) -> None:
     for shape in ((32, 96, 55, 55), (320, 96, 55, 55)):
         x = tensor(shape)
-        with running_server() as server:
+        with settled_server() as server:
             Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
             before = server.memory()
             checked_request(server, x)
@@ -183,26 +125,34 @@ def memory(report: Report) -> None:
 
 
 def backends(report: Report) -> None:
-    names = [name for name in ("cuda", "numba", "numpy") if name not in choose("auto").passed_over]
-    shapes = [(1, 8, 4, 4), (1, 64, 16, 16), (1, 96, 27, 27), (1, 256, 27, 27), (1, 96, 55, 55)]
-    shapes += [(batch, 96, 55, 55) for batch in (2, 4, 32, 128)]
+    """Where `auto` should take the GPU, for each way that a tensor can arrive."""
+    names = [name for name in ("cuda", "numba") if name not in choose("auto").passed_over]
+    shapes = [(1, 8, 4, 4), (1, 96, 27, 27), (1, 256, 27, 27)]
+    shapes += [(batch, 96, 55, 55) for batch in (1, 2, 4, 8, 32)]
     with ExitStack() as stack:
-        servers = {name: stack.enter_context(running_server(backend=name)) for name in names}
+        servers = {
+            name: stack.enter_context(settled_server(backend=name, shared_memory=True))
+            for name in names
+        }
         for shape in shapes:
-            x = tensor(shape)
-            calls = {
-                name: timed(
-                    partial(post, stack.enter_context(connect(server)), checked_request(server, x))
-                )
-                for name, server in servers.items()
-            }
-            row = {"Tensor": label(shape), "Elements": x.size} | medians(
-                calls, 201 if x.size < 2e6 else 9
-            )
+            x, calls = tensor(shape), {}
+            with ExitStack() as held:
+                for form, (name, server) in product(
+                    ("binary", "base64", "system"), servers.items()
+                ):
+                    request = (
+                        held.enter_context(by_reference(server, x, form))
+                        if form == "system"
+                        else checked_request(server, x, form)
+                    )
+                    connection = held.enter_context(connect(server))
+                    calls[f"{form}, {name}"] = timed(partial(post, connection, request))
+                found = medians(calls, 101 if x.size < 1e6 else 15)
+            row = {"Tensor": label(shape), "Elements": x.size} | found
             report.add("A whole request on each back end: milliseconds", row)
 
 
-SECTIONS = {each.__name__: each for each in (rates, sdk, memory, backends)}
+SECTIONS = {each.__name__: each for each in (rates, sdk, memory, shared, backends, workers, start)}
 
 
 def main() -> None:

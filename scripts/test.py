@@ -1,4 +1,4 @@
-"""Install what is needed and run the tests. Arguments go to pytest; --peers adds the heavy ones."""
+"""Install what is needed and run the tests on every core. Arguments go to pytest."""
 
 import os
 import sys
@@ -7,4 +7,4 @@ from environment import ROOT, install, run_python
 
 install("test", *(["peers"] if "--peers" in sys.argv else []))
 os.chdir(ROOT)
-run_python("-m", "pytest", *sys.argv[1:])
+run_python("-m", "pytest", "-n", "logical", "--maxprocesses=8", "--dist=loadfile", *sys.argv[1:])

@@ -40,6 +40,8 @@ def pytest_runtest_setup(item):
     for group in ("peers", "slow"):
         if item.get_closest_marker(group) and not item.config.getoption(f"--{group}"):
             pytest.skip(f"runs with --{group}")
+    if item.get_closest_marker("serial") and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("runs alone, with -n0")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("no NVIDIA GPU")
 

@@ -82,8 +82,8 @@ class Server:
     def wait_until_idle(self):
         wait_until(lambda: self.metric("lrn_budget_used_bytes") == 0)
 
-    def wait_until_compiled(self):
-        wait_until(lambda: "the common kernels are all compiled" in self.log(), 240)
+    def wait_until_compiled(self, workers=1):
+        wait_until(lambda: self.log().count("the common kernels are all compiled") == workers, 240)
 
     def is_ready(self):
         """A peer that has no such route counts as ready."""

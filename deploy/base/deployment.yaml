@@ -47,7 +47,7 @@ spec:
             # Half of the memory limit becomes the budget for requests, so all of it is requested.
             requests: { cpu: "1", memory: 2Gi }
             limits: { cpu: "2", memory: 2Gi }
-          # The server compiles its kernels before it listens.
+          # The images name their back end, so the server compiles its kernels before it listens.
           startupProbe:
             httpGet: { path: /health/live, port: http }
             periodSeconds: 2
@@ -71,4 +71,5 @@ spec:
             - { name: cache, mountPath: /var/cache/lrn }
       volumes:
         - name: cache
-          emptyDir: { sizeLimit: 1Gi }
+          # Compiled kernels, and up to LRN_SPOOL_BYTES of bodies that wait for memory.
+          emptyDir: { sizeLimit: 5Gi }

@@ -147,7 +147,8 @@ def test_any_strides_and_only_the_outputs_elements_are_written(server, kind, num
 def test_the_output_may_overlap_the_input_under_another_name(server, kind, shift):
     x = tensor((3, 32, 55, 55))
     with registered(server, x.nbytes + 8192, kind) as region:
-        assert register(server, alias := new_name(), kind, **region.body).status_code == 200
+        alias = new_name()
+        assert register(server, alias, kind, **region.body).status_code == 200
         output = {"region": alias, "offset": 4096 + shift}
         succeeded(post(server, x, input=region.write(4096, x), output=output))
         server.http.post(f"/v2/{kind}sharedmemory/region/{alias}/unregister")

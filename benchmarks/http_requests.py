@@ -1,0 +1,107 @@
+"""Requests for the HTTP benchmark, a plain client to send them with, and their timing."""
+
+import base64
+import http.client
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.common import verify
+from benchmarks.peers import ALPHA
+from service.spec.arrays import Array
+from tests.regions import registered
+from tests.servers import running_server
+
+
+class Request(NamedTuple):
+    path: str
+    headers: dict[str, str]
+    body: bytes
+
+
+def _descriptor(x: Array) -> dict[str, Any]:
+    return {"InputTensor": {"Sizes": x.shape}, "LocalSize": 5, "Alpha": ALPHA}
+
+
+def request_for(x: Array, form: str = "binary") -> Request:
+    descriptor = _descriptor(x)
+    if form == "base64":
+        document = {"descriptor": descriptor, "input": base64.b64encode(x).decode()}
+        return Request("/lrn", {"Content-Type": "application/json"}, json.dumps(document).encode())
+    if form == "triton":
+        described = {
+            "name": "input",
+            "shape": x.shape,
+            "datatype": "FP32",
+            "parameters": {"binary_data_size": x.nbytes},
+        }
+        prefix = json.dumps(
+            {"inputs": [described], "parameters": {"binary_data_output": True}}
+        ).encode()
+        headers = {"Inference-Header-Content-Length": str(len(prefix))}
+        return Request("/v2/models/lrn/infer", headers, prefix + x.tobytes())
+    headers = {"Content-Type": "application/octet-stream", "LRN-Descriptor": json.dumps(descriptor)}
+    return Request("/lrn", headers, x.tobytes())
+
+
+def connect(server: Any) -> closing[http.client.HTTPConnection]:
+    return closing(http.client.HTTPConnection("127.0.0.1", server.port))
+
+
+def post(connection: http.client.HTTPConnection, request: Request) -> bytes:
+    connection.request("POST", request.path, request.body, request.headers)
+    response = connection.getresponse()
+    body = response.read()
+    if response.status != 200:
+        raise AssertionError(f"{response.status}: {body[:200]!r}")
+    return body
+
+
+def checked_request(server: Any, x: Array, form: str = "binary", check: Any = verify) -> Request:
+    request = request_for(x, form)
+    with connect(server) as connection:
+        body = post(connection, request)
+    data = base64.b64decode(json.loads(body)["output"]) if form == "base64" else body[-x.nbytes :]
+    check(np.frombuffer(data, x.dtype).reshape(x.shape)[-1:], x[-1:], 5, alpha=ALPHA)
+    return request
+
+
+@contextmanager
+def by_reference(server: Any, x: Array, kind: str) -> Iterator[Request]:
+    """A checked request whose input and output lie in a system or a CUDA region."""
+    with registered(server, 2 * x.nbytes, kind) as region:
+        places = {"input": region.write(0, x), "output": region.at(x.nbytes)}
+        body = json.dumps({"descriptor": _descriptor(x)} | places).encode()
+        request = Request("/lrn", {"Content-Type": "application/json"}, body)
+        with connect(server) as connection:
+            post(connection, request)
+        verify(region.array(x.nbytes, x)[-1:], x[-1:], 5, alpha=ALPHA)
+        yield request
+
+
+@contextmanager
+def settled_server(**settings: Any) -> Iterator[Any]:
+    """A server that has nothing left to compile in the background."""
+    with running_server(**settings) as server:
+        server.wait_until_compiled(settings.get("workers", 1))
+        yield server
+
+
+def medians(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Interleaved, so that a slow spell of the machine falls on all alike."""
+    taken = [[measure() for measure in measures.values()] for _ in range(rounds)]
+    return dict(zip(measures, map(statistics.median, zip(*taken, strict=True)), strict=True))
+
+
+def timed(work: Callable[[], Any]) -> Callable[[], float]:
+    def milliseconds() -> float:
+        start = time.perf_counter()
+        work()
+        return 1000 * (time.perf_counter() - start)
+
+    return milliseconds
