@@ -1,50 +1,140 @@
-"""/docs in a real browser that can reach nothing but the server."""
+"""/docs and CORS in a real browser that can reach nothing but loopback."""
 
+import http.server
+import json
 import shutil
+import threading
+from contextlib import contextmanager
 
 import pytest
+
+from tests.servers import ROOT, running_server
 
 pytestmark = pytest.mark.peers
 
 
-def test_try_it_out_succeeds_on_every_operation(server):
-    from playwright.sync_api import expect, sync_playwright
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
 
-    chromium = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    if not chromium:
+    names = ["chromium", "chromium-browser", "google-chrome"]
+    if not (chromium := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("no Chromium on PATH")
-    outside = []
-
-    def guard(route):
-        if route.request.url.startswith(server.url):
-            route.continue_()
-        else:
-            outside.append(route.request.url)
-            route.abort()
-
+    requested = []
     with sync_playwright() as playwright:
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         page = playwright.chromium.launch(executable_path=chromium, args=[offline]).new_page()
-        page.route("**/*", guard)
-        page.goto(server.url + "/docs")
-        operations = page.locator(".opblock")
-        expect(operations).to_have_count(len(server.http.get("/openapi.json").json()["paths"]))
-        for operation in operations.all():
-            operation.locator(".opblock-summary-control").click()
-            operation.get_by_role("button", name="Try it out").click()
-            examples = operation.locator(".opblock-section-request-body .examples-select select")
-            for index in range(examples.locator("option").count() or 1):
-                if index:
-                    examples.select_option(index=index)
-                with page.expect_response(
-                    lambda each: each.request.resource_type == "fetch"
-                ) as reply:
-                    operation.get_by_role("button", name="Execute").click()
-                assert reply.value.status == 200, reply.value.text()
-                expect(
-                    operation.locator(".live-responses-table tbody .response-col_status")
-                ).to_have_text("200")
-            operation.locator(".opblock-summary-control").click()
-    assert outside == []
+        page.on("request", lambda request: requested.append(request.url))
+        yield page
+    assert [
+        url for url in requested if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))
+    ] == []
+
+
+@contextmanager
+def website(server=None, prefix="/lrn"):
+    """An empty page, and under `prefix` a proxy that strips it."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, kind, body = 404 if self.path != "/" else 200, "text/html", b"<p>"
+            if self.path.startswith(f"{prefix}/"):
+                sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                path, headers = self.path.removeprefix(prefix), dict(self.headers)
+                reply = server.http.request(self.command, path, content=sent, headers=headers)
+                status, kind, body = reply.status_code, reply.headers["Content-Type"], reply.content
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site:
+        threading.Thread(target=site.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{site.server_port}"
+        finally:
+            site.shutdown()
+
+
+def try_out(page, operation):
+    """Execute each of the operation's examples, and return the statuses."""
+    operation.locator(".opblock-summary-control").click()
+    operation.get_by_role("button", name="Try it out").click()
+    examples, statuses = (
+        operation.locator(".opblock-section-request-body .examples-select select"),
+        set(),
+    )
+    for index in range(examples.locator("option").count() or 1):
+        if index:
+            examples.select_option(index=index)
+        with page.expect_response(lambda each: each.request.resource_type == "fetch") as reply:
+            operation.get_by_role("button", name="Execute").click()
+        statuses.add(reply.value.status)
+        operation.locator(".live-responses-table tbody .response-col_status").wait_for()
+    operation.get_by_role("button", name="Cancel").click()
+    operation.locator(".opblock-summary-control").click()
+    return statuses
+
+
+def test_try_it_out_succeeds_on_every_operation(server, page):
+    from playwright.sync_api import expect
+
+    page.goto(server.url + "/docs")
+    operations = page.locator(".opblock")
+    expect(operations).to_have_count(len(server.http.get("/openapi.json").json()["paths"]))
+    named_region = page.locator('[data-path*="{name}"]')  # those routes need a caller's memory
+    for operation in operations.filter(has_not=named_region).all():
+        assert try_out(page, operation) == {200}
+
+
+def test_the_docs_work_with_a_key_behind_a_prefix(page):
+    with (
+        running_server(
+            backend="numpy", api_key="secret", public="docs", root_path="/lrn"
+        ) as server,
+        website(server) as url,
+    ):
+        page.goto(f"{url}/lrn/docs")
+        operation = page.locator(".opblock").first
+        assert try_out(page, operation) == {401}
+        page.get_by_role("button", name="Authorize", exact=True).click()
+        page.locator(".modal-ux input").fill("secret")
+        page.locator(".modal-ux button.authorize").click()
+        page.get_by_role("button", name="Close").click()
+        assert try_out(page, operation) == {200}
+
+
+_FETCH = """async ([url, body, key]) => {
+    try {
+        const sent = {method: "POST", body, headers: {Authorization: `Bearer ${key}`}};
+        const reply = await fetch(url, sent);
+        const headers = ["LRN-Backend", "Server-Timing"].map(name => reply.headers.get(name));
+        return [reply.status, await reply.json(), ...headers];
+    } catch (error) {
+        return error.name;
+    }
+}"""
+
+
+def test_only_a_named_origin_may_call(page):
+    body = json.dumps(json.loads((ROOT / "tests/data/request.json").read_bytes()))
+    with (
+        website() as named,
+        website() as other,
+        running_server(backend="numpy", api_key="secret", cors_origins=named) as server,
+    ):
+        page.goto(named)
+        status, reply, backend, timing = page.evaluate(
+            _FETCH, [f"{server.url}/lrn", body, "secret"]
+        )
+        assert (status, reply["output"], backend) == (200, [0.4, 0.2, 0.5], "numpy")
+        assert "compute;dur=" in timing
+        status, reply, *_ = page.evaluate(_FETCH, [f"{server.url}/lrn", body, "wrong"])
+        assert (status, reply["code"]) == (401, "unauthorized")
+        page.goto(other)
+        assert page.evaluate(_FETCH, [f"{server.url}/lrn", body, "secret"]) == "TypeError"
