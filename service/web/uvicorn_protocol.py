@@ -25,6 +25,7 @@ from service.web.problems import error_response, title
 from service.web.transfer import CONNECTION_EXTENSION, SHORT_BODY_BYTES
 
 MAX_HEADER_BYTES = 128 << 10
+MAX_HEADER_FIELDS = 1000  # each takes the event loop a microsecond
 
 _SMALL_READ_BYTES = 32 << 10
 _FIELD_BYTES = 128  # the Python objects of one parsed header
@@ -148,6 +149,10 @@ class _Connection(HttpToolsProtocol):
         self._in_headers, self._header_bytes, self.body_bytes = True, 0, 0
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) == MAX_HEADER_FIELDS and self._in_headers:
+            error = LimitExceededError(f"headers: expected at most {MAX_HEADER_FIELDS} fields")
+            self._refuse(error)
+            raise error  # this stops the parser
         if self._in_headers:  # a trailer must not pass for a header
             super().on_header(name, value)
             self._header_bytes += _FIELD_BYTES

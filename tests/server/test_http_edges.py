@@ -59,6 +59,13 @@ def test_the_limit_on_headers_is_exact(small_server, fields, size, status):
         assert read_reply(connection)[0] == status
 
 
+def test_the_count_of_headers_is_limited(small_server):
+    with small_server.connect() as connection:
+        connection.sendall(b"GET /info HTTP/1.1\r\n%s\r\n" % (b"a: b\r\n" * 1001))
+        status, _, body = read_reply(connection)
+    assert (status, b"1000 fields" in body) == (413, True)
+
+
 def test_trailers_are_ignored(small_server):
     trailer = b"LRN-Descriptor: %s\r\n" % json.dumps(requests.descriptor(X)).encode()
     bare = b"POST /lrn HTTP/1.1\r\nContent-Type: %s\r\nTransfer-Encoding: chunked\r\n\r\n"

@@ -163,35 +163,38 @@ def test_a_start_that_cannot_work_says_why(settings, code, words):
     ), run.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("workers", [1, 2])
-def test_from_an_empty_cache_numpy_answers_and_each_kernel_is_compiled_once(
-    tmp_path, monkeypatch, workers
-):
-    for name in ("NUMBA_CACHE_DIR", "CUPY_CACHE_DIR"):
-        monkeypatch.setenv(name, os.fspath(tmp_path / name))
-    request, compilers = requests.encode("binary", X), set()
+def cold_start(workers):
+    """Returns how many compilers ran before the server was ready."""
+    request, niceness = requests.encode("binary", X), {}
 
     def watch():
         for child in psutil.Process(server.process.pid).children(recursive=True):
             with suppress(psutil.Error):
-                if "child_main" in str(child.cmdline()) and child.nice() == os.nice(0):
-                    compilers.add(child.pid)
+                if "child_main" in str(child.cmdline()):
+                    niceness[child] = child.nice()
 
     with running_server(workers=workers, ready=False) as server:
-        response = server.http.post(**request)
-        assert (response.headers["LRN-Backend"], server.is_ready()) == ("numpy", False)
-        oracle.check(requests.decode("binary", response, X), X, 3, **STRONG)
         with repeating(watch):
+            response = server.http.post(**request)
+            assert (response.headers["LRN-Backend"], server.is_ready()) == ("numpy", False)
             wait_until(server.is_ready, 240)
-        for _ in range(8):
-            response = server.http.post(
-                **request | {"headers": request["headers"] | NEW_CONNECTION}
-            )
-            assert response.headers["LRN-Backend"] == "numba"
-        kernels = [each for each in (tmp_path / "NUMBA_CACHE_DIR").rglob("*") if each.is_file()]
-        assert 0 < len(compilers) <= len(kernels) + workers  # background ones may have just begun
+            finished = [child for child in list(niceness) if not is_running(child)]
+        oracle.check(requests.decode("binary", response, X), X, 3, **STRONG)
+        request["headers"] |= NEW_CONNECTION
+        assert {server.http.post(**request).headers["LRN-Backend"] for _ in range(8)} == {"numba"}
         assert "WARNING" not in server.log()
+    return sum(niceness[child] == os.nice(0) for child in finished)
+
+
+@pytest.mark.slow
+def test_from_an_empty_cache_numpy_answers_and_workers_compile_each_kernel_once(
+    tmp_path, monkeypatch
+):
+    counts = []
+    for workers in (1, 2):
+        monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / str(workers)))
+        counts.append(cold_start(workers))
+    assert counts[0] == counts[1] > 0
 
 
 @pytest.mark.gpu
