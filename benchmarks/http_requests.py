@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,12 +54,19 @@ def connect(server: Any) -> closing[http.client.HTTPConnection]:
     return closing(http.client.HTTPConnection("127.0.0.1", server.port))
 
 
-def post(connection: http.client.HTTPConnection, request: Request) -> bytes:
+@cache
+def _reply_buffer(size: int) -> memoryview:
+    return memoryview(bytearray(size))
+
+
+def post(connection: http.client.HTTPConnection, request: Request) -> memoryview:
+    """The reply lasts until the next of its size: fresh pages would cost more than the socket."""
     connection.request("POST", request.path, request.body, request.headers)
     response = connection.getresponse()
-    body = response.read()
+    body = _reply_buffer(response.length)
+    response.readinto(body)
     if response.status != 200:
-        raise AssertionError(f"{response.status}: {body[:200]!r}")
+        raise AssertionError(f"{response.status}: {bytes(body[:200])!r}")
     return body
 
 
@@ -66,7 +74,7 @@ def checked_request(server: Any, x: Array, form: str = "binary", check: Any = ve
     request = request_for(x, form)
     with connect(server) as connection:
         body = post(connection, request)
-    data = base64.b64decode(json.loads(body)["output"]) if form == "base64" else body[-x.nbytes :]
+    data = base64.b64decode(json.loads(bytes(body))["output"]) if form == "base64" else body[-x.nbytes :]
     check(np.frombuffer(data, x.dtype).reshape(x.shape)[-1:], x[-1:], 5, alpha=ALPHA)
     return request
 
