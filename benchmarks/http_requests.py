@@ -74,7 +74,11 @@ def checked_request(server: Any, x: Array, form: str = "binary", check: Any = ve
     request = request_for(x, form)
     with connect(server) as connection:
         body = post(connection, request)
-    data = base64.b64decode(json.loads(bytes(body))["output"]) if form == "base64" else body[-x.nbytes :]
+    data = (
+        base64.b64decode(json.loads(bytes(body))["output"])
+        if form == "base64"
+        else body[-x.nbytes :]
+    )
     check(np.frombuffer(data, x.dtype).reshape(x.shape)[-1:], x[-1:], 5, alpha=ALPHA)
     return request
 

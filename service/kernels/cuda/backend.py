@@ -1,6 +1,5 @@
 """The CUDA back end: transfers, streams, memory and faults around the kernels."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,17 +10,17 @@ from cupy.cuda import runtime
 
 from service.errors import BackendUnavailableError, GpuOutOfMemoryError
 from service.kernels.backend import Backend
-from service.kernels.cuda import driver
+from service.kernels.cuda import driver, transfers
 from service.kernels.cuda.compiler import compile_variant
 from service.kernels.cuda.dispatch import run_on_device
 from service.kernels.cuda.launches import variants_for
 from service.kernels.cuda.variants import Variant
 from service.kernels.plan import Plan
 from service.spec.arrays import Array
+from service.spec.parameters import Parameters
 
 _OUT_OF_MEMORY = 2  # the same status in the runtime and the driver
 _CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
-_thread = threading.local()
 
 
 class CudaBackend(Backend):
@@ -50,7 +49,8 @@ class CudaBackend(Backend):
 
     def kernel_key(self, plan: Plan) -> tuple[Variant, ...]:
         """Equal for two plans exactly when they run the same compiled code."""
-        return variants_for(plan, True)
+        plans = dict.fromkeys((plan, *transfers.parts_of(plan)))
+        return tuple(dict.fromkeys(it for each in plans for it in variants_for(each, True)))
 
     def is_warm(self, plan: Plan) -> bool:
         return self._compiled.issuperset(self.kernel_key(plan))
@@ -69,33 +69,33 @@ class CudaBackend(Backend):
             if not isinstance(out, np.ndarray):
                 run_on_device(plan, inputs, out)
                 return
-            with suppress(cupy.cuda.memory.OutOfMemoryError):
-                self._run_from_host(plan, inputs, out)
-                return
-            # A small array may have split a large cached block, which CuPy then could not free.
-            self.pool.free_all_blocks()
-            self._run_from_host(plan, inputs, out)
+            with cupy.cuda.using_allocator(self.pool.malloc):
+                with suppress(cupy.cuda.memory.OutOfMemoryError):
+                    transfers.run_from_host(plan, inputs, out)
+                    return
+                # A small array may have split a large cached block, which CuPy could then not free.
+                self.pool.free_all_blocks()
+                transfers.run_from_host(plan, inputs, out)
 
-    def _run_from_host(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
-        stream = _own_stream()
-        with stream, cupy.cuda.using_allocator(self.pool.malloc):
-            *sources, result = (cupy.empty(out.shape, out.dtype) for _ in range(len(inputs) + 1))
+    @contextmanager
+    def own_stream(self) -> Iterator[None]:
+        """GPU work within the block uses this thread's stream and our pool, and ends with it."""
+        with (
+            translated_errors(),
+            cupy.cuda.using_allocator(self.pool.malloc),
+            transfers.own_stream() as stream,
+        ):
             try:
-                for source, array in zip(sources, inputs, strict=True):
-                    source.data.copy_from_host_async(array.ctypes.data, array.nbytes, stream)
-                run_on_device(plan, sources, result)
-                result.data.copy_to_host_async(out.ctypes.data, out.nbytes, stream)
+                yield
             finally:
-                # Even after a failure no copy may outlive the call: its host memory is reused.
                 stream.synchronize()
 
-
-def _own_stream() -> Any:
-    """One stream for each thread, so that one request's transfer overlaps another's work."""
-    streams, key = vars(_thread), f"device{runtime.getDevice()}"
-    if key not in streams:
-        streams[key] = cupy.cuda.Stream(non_blocking=True)
-    return streams[key]
+    def compute_mixed(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
+        """`compute` for operands of which some are on the host, and some on the GPU."""
+        result = cupy.empty(out.shape, out.dtype) if isinstance(out, np.ndarray) else out
+        self.compute(parameters, list(map(transfers.on_device, inputs)), result)
+        if result is not out:
+            transfers.download(result, out)
 
 
 @contextmanager
@@ -116,6 +116,6 @@ def check_context() -> None:
     try:
         # Waiting for the whole device would spoil a graph that the host program is capturing.
         with driver.outside_capture():
-            _own_stream().record().synchronize()
+            transfers.own_stream().record().synchronize()
     except _CUDA_ERRORS as error:
         raise BackendUnavailableError(f"fatal CUDA error: {error}") from None

@@ -22,6 +22,15 @@ def has_gpu() -> bool:
         return False
 
 
+def bytes_from(address: int) -> int:
+    """How much of its allocation lies from a device address on; 0 if it lies in none."""
+    base, size = ctypes.c_uint64(), ctypes.c_size_t()
+    failed = _library().cuMemGetAddressRange_v2(
+        ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)
+    )
+    return 0 if failed else base.value + size.value - address
+
+
 @contextmanager
 def outside_capture() -> Iterator[None]:
     """Let this thread wait for its own stream without spoiling a CUDA graph under capture."""
