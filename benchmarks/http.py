@@ -25,8 +25,6 @@ from benchmarks.http_requests import (
     timed,
 )
 from benchmarks.http_scaling import shared, start, workers
-from benchmarks.peers import ALPHA
-from service import Client
 from service.kernels.registry import choose
 from service.spec.arrays import Array
 from tests.samples import tensor
@@ -97,20 +95,6 @@ def rates(report: Report) -> None:
             report.add("Requests a second", {"Tensor": label(shape)} | found | ratios)
 
 
-def sdk(report: Report) -> None:
-    with settled_server() as server, Client(server.url) as client, connect(server) as connection:
-        for shape in SHAPES:
-            x = tensor(shape)
-            verify(client.lrn(x, 5, alpha=ALPHA)[-1:], x[-1:], 5, alpha=ALPHA)
-            bare = partial(post, connection, checked_request(server, x))
-            found = medians(
-                {"SDK": timed(partial(client.lrn, x, 5, alpha=ALPHA)), "http.client": timed(bare)},
-                41,
-            )
-            ratio = {"Ratio": found["SDK"] / found["http.client"]}
-            report.add("One call: milliseconds", {"Tensor": label(shape)} | found | ratio)
-
-
 def memory(report: Report) -> None:
     for shape in ((32, 96, 55, 55), (320, 96, 55, 55)):
         x = tensor(shape)
@@ -146,13 +130,13 @@ def backends(report: Report) -> None:
                         else checked_request(server, x, form)
                     )
                     connection = held.enter_context(connect(server))
-                    calls[f"{form}, {name}"] = timed(partial(post, connection, request))
-                found = medians(calls, 101 if x.size < 1e6 else 15)
+                    calls[f"{form}, {name}"] = timed(partial(post, connection, request), 0.04)
+                found = medians(calls, 5)
             row = {"Tensor": label(shape), "Elements": x.size} | found
             report.add("A whole request on each back end: milliseconds", row)
 
 
-SECTIONS = {each.__name__: each for each in (rates, sdk, memory, shared, backends, workers, start)}
+SECTIONS = {each.__name__: each for each in (rates, memory, shared, backends, workers, start)}
 
 
 def main() -> None:

@@ -110,10 +110,15 @@ def medians(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
     return dict(zip(measures, map(statistics.median, zip(*taken, strict=True)), strict=True))
 
 
-def timed(work: Callable[[], Any]) -> Callable[[], float]:
+def timed(work: Callable[[], Any], seconds: float = 0.1) -> Callable[[], float]:
+    """The mean of calls made back to back, as a caller in a loop makes them."""
+
     def milliseconds() -> float:
-        start = time.perf_counter()
         work()
-        return 1000 * (time.perf_counter() - start)
+        start, calls = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < seconds:
+            work()
+            calls += 1
+        return 1000 * elapsed / calls
 
     return milliseconds

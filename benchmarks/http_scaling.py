@@ -60,7 +60,7 @@ def shared(report: Report) -> None:
             if on_gpu:
                 request = stack.enter_context(by_reference(server, x, "cuda"))
                 calls["CUDA region"] = partial(send, request)
-            found = medians({name: timed(call) for name, call in calls.items()}, 41)
+            found = medians({name: timed(call) for name, call in calls.items()}, 5)
             ratios = {
                 "Binary / region": found["Binary"] / found["System region"],
                 "Binary / shared_array": found["Binary"] / found["SDK, shared_array"],

@@ -13,6 +13,7 @@ from service.core.settings import Settings
 from service.spec.descriptor import LrnDescriptor, LrnGradDescriptor
 from service.version import __version__
 from service.web import lrn_bodies, lrn_openapi, openapi, ops_routes, region_routes, v2_routes
+from service.web.balancing import BalancingMiddleware
 from service.web.dependencies import OpenCall
 from service.web.middleware import ServiceMiddleware
 from service.web.schemas import REQUEST_MODELS
@@ -76,6 +77,8 @@ def app_around(engine: Engine) -> FastAPI:
     for each in (router, v2_routes.router, region_routes.router, ops_routes.router):
         app.include_router(each)
     app.add_middleware(ServiceMiddleware, engine=engine)
+    if engine.workers.size > 1:
+        app.add_middleware(BalancingMiddleware)
     if settings.cors_origins:  # added last, so that it runs first: a preflight carries no key
         app.add_middleware(
             CORSMiddleware,

@@ -33,7 +33,7 @@ from service.spec.descriptor import Descriptor
 T = TypeVar("T")
 
 # Under `auto`, smaller tensors stay on the CPU, where a whole request measures faster.
-MIN_GPU_ELEMENTS = 200_000
+MIN_GPU_ELEMENTS, MIN_SHARED_GPU_ELEMENTS = 200_000, 2_000_000
 # Work is sorted by these sizes into thread pools, so that short work never waits behind long work.
 _POOL_BYTES = (256 << 10, 16 << 20, math.inf)
 _IDLE_BUFFER_SECONDS = 10
@@ -109,7 +109,8 @@ class Engine:
     def _backend_for(self, descriptor: Descriptor, regions: Sequence[Region]) -> Backend:
         if any(region.on_gpu for region in regions):
             return self.backend
-        worth_gpu = math.prod(descriptor.output.sizes) >= MIN_GPU_ELEMENTS
+        fewest = MIN_SHARED_GPU_ELEMENTS if regions else MIN_GPU_ELEMENTS
+        worth_gpu = math.prod(descriptor.output.sizes) >= fewest
         return (
             self.backend if worth_gpu and all(it.pinned for it in regions) else self.small_backend
         )

@@ -1,7 +1,8 @@
 """DirectML's descriptors of the operator and of its gradient."""
 
+import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -103,6 +104,17 @@ class Descriptor(DirectMLModel):
         return validated(cls, document, "descriptor")
 
     @classmethod
+    def parse_repeated(cls, document: Any) -> Self:
+        """`parse` with a cache, for parsed JSON that callers send again and again."""
+        text = json.dumps(document)
+        return cls._parse_text(text) if len(text) < 2048 else cls.parse(document)
+
+    @classmethod
+    @lru_cache(maxsize=256)
+    def _parse_text(cls, text: str) -> Self:
+        return cls.parse(json.loads(text))
+
+    @classmethod
     def from_scalars(
         cls,
         scalars: Mapping[str, Any],
@@ -140,6 +152,7 @@ class Descriptor(DirectMLModel):
         return INPUT_NAMES[: len(cls.tensor_names) - 1]
 
     @classmethod
+    @cache
     def output_name(cls) -> str:
         return to_snake(cls.tensor_names[-1]).removesuffix("_tensor")
 

@@ -141,7 +141,7 @@ async def _json(call: Call, kind: type[Descriptor]) -> Response:
         raise MalformedRequestError(
             f"{names[-1]}: expected the same form as input, base64 or numbers"
         )
-    descriptor = kind.parse(fields["descriptor"])
+    descriptor = kind.parse_repeated(fields["descriptor"])
     stored = _packed(descriptor, references) if as_numbers else descriptor
     job = await json_bodies.job(call, stored, references)
     sources = [

@@ -7,7 +7,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from service.core.engine import MIN_GPU_ELEMENTS
+from service.core.engine import MIN_GPU_ELEMENTS, MIN_SHARED_GPU_ELEMENTS
 from service.spec import jsontext
 from service.version import __version__
 from service.web.dependencies import engine_of
@@ -39,7 +39,11 @@ async def ready(http: Request) -> dict[str, bool]:
 async def info(http: Request) -> Info:
     engine = engine_of(http)
     settings, backend, small = engine.settings, engine.backend, engine.small_backend
-    small_tensors = SmallTensors(backend=small.name, below_elements=MIN_GPU_ELEMENTS)
+    small_tensors = SmallTensors(
+        backend=small.name,
+        below_elements=MIN_GPU_ELEMENTS,
+        below_shared_elements=MIN_SHARED_GPU_ELEMENTS,
+    )
     return Info(
         version=__version__,
         backend=backend.name,

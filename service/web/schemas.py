@@ -41,6 +41,7 @@ class SmallTensors(BaseModel):
 
     backend: str
     below_elements: int
+    below_shared_elements: int = Field(description="The same for tensors in system regions.")
 
 
 class Info(BaseModel):

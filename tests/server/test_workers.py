@@ -104,6 +104,19 @@ def test_sigterm_drains_every_worker(tmp_path):
         assert not any(map(is_running, workers))
 
 
+def test_only_a_crowded_worker_hands_a_connection_over():
+    with running_server(backend="numpy", workers=2, ready=True) as server:
+        worker = workers_of(server)[0]
+        with connect_to(server, worker) as slow, connect_to(server, worker) as quick:
+            quick.sendall(head(X) + X.tobytes())
+            assert read_reply(quick)[1]["Connection"] is None
+            slow.sendall(head(X, Expect="100-continue"))
+            assert slow.recv(100).startswith(b"HTTP/1.1 100")
+            quick.sendall(head(X) + X.tobytes())
+            status, headers, body = read_reply(quick)
+            assert (status, headers["Connection"], len(body)) == (200, "close", X.nbytes)
+
+
 def test_no_worker_outlives_a_killed_parent(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     with running_server(backend="numpy", workers=2, ready=True) as server:
