@@ -133,7 +133,11 @@ def test_traced_calls_with_options(device, tracer):
         return ours.lrn(x, **options) + y
 
     traced = tracer(Calling(calls), images(4, device))
-    assert_same_function(traced, calls, images(4, device, seed=2))
+    x = images(4, device, seed=2)
+    torch.testing.assert_close(traced(x), calls(x))
+    # From 2.14 on, make_fx records any detach() as an alias, which changes the gradient.
+    if tracer is not fx_traced or torch.__version__ < "2.14":
+        assert_same_function(traced, calls, x)
 
 
 @pytest.mark.slow
