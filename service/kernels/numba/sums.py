@@ -65,11 +65,12 @@ def _sum_at_edge(source: Source, at: int, positions: Vector, window: Window) -> 
     """The sums of any vector, given each lane's position in its period."""
     size, period, stride, behind, ahead = window
     total = convert(filled(0.0), load(source.values, 0, 0))  # zeros of the type that a load gives
+    in_array = behind <= at <= size - LANES - ahead  # so whole vectors can be read
     offset = -behind
     while offset <= ahead:
         inside = positions + offset < period  # unsigned, so a negative position is large
         index = (at + offset) & source.ring
-        if 0 <= at + offset <= size - LANES:  # the whole load lies within the array
+        if in_array:
             tap = where(inside, load(source.values, index, LANES), 0)
         else:
             inside = inside & (lane_numbers() < min(size - at, LANES))
@@ -187,7 +188,9 @@ def sum_axis(source: Pointer, sums: Pointer, window: Window) -> None:
         for_each_sum(Source(source, NO_RING, False), window, 0, size, 0, _keep, sums)
         return
     for start in range(0, size, period):
-        if stride < _MIN_LINES_PER_VECTOR:
+        if stride == 1:  # a constant stride lets LLVM unroll the loops
+            _sum_long_lines(source, sums, start, Window(size, period, 1, behind, ahead), None, 0.0)
+        elif stride < _MIN_LINES_PER_VECTOR:
             for line in range(stride):
                 _sum_long_lines(source, sums, start + line, window, None, 0.0)
         else:
