@@ -15,6 +15,7 @@ from service.spec.arrays import Array
 _TILE_ELEMENTS = 1 << 16
 # Past this, float32 holds too few fraction bits of beta * log(D) for the accuracy bound.
 _LARGEST_FAST_EXPONENT = 8
+_USUAL_BIAS = 0.01  # or more
 
 
 class NumpyBackend(Backend):
@@ -34,7 +35,7 @@ class NumpyBackend(Backend):
         result = out.reshape(plan.shape)
         workspace = _Workspace(plan, largest_tile(cuts))
         compute: Any = workspace.gradient if plan.gradient else workspace.forward
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore", over="call", call=workspace.note_overflow):
             for spans in product(*map(_spans, cuts)):
                 box, core, core_in_box = zip(*spans, strict=True)
                 compute(*(source[box] for source in sources), result[core], core_in_box)
@@ -55,6 +56,7 @@ class _Workspace:
         self.tile = tile
         self.memory = np.empty(self.elements(plan, tile), np.float64)
         self.lowest, self.highest = plan.float32_range
+        self.overflowed = False
         # Otherwise D has a floor that keeps its powers within float64's range.
         self.may_overflow = plan.beta < 0 or plan.bias < 2 ** (-600 / (plan.beta + 1))
 
@@ -68,18 +70,23 @@ class _Workspace:
         )
         return (4 if plan.gradient else 3) * tile + 3 * padded
 
+    def note_overflow(self, *_: Any) -> None:
+        self.overflowed = True
+
     def forward(self, x: Array, out: Array, core: tuple[slice, ...]) -> None:
         """Compute in float32 where that is accurate, and the other elements in float64."""
         remaining: Array = True
         if not self.plan.needs_float64:
             values, d, spare = self._start(x, np.float32)
-            # D is at least the bias, so the usual bias saves a search for the minimum.
-            lowest = self.plan.bias if self.plan.bias >= 1 else float(d.min())
-            highest = float(d.max())
+            # D is at least the bias, so a usual bias saves a search for the minimum.
+            lowest = self.plan.bias if self.plan.bias >= _USUAL_BIAS else float(d.min())
+            # Square roots suit any finite D, so the usual Beta saves a search for the maximum.
+            search = self.overflowed or self.plan.beta != 0.75
+            highest = float(d.max()) if search else self.highest
             in_range = lowest >= self.lowest and highest <= self.highest
             remaining = in_range or ~((d >= self.lowest) & (d <= self.highest))[core]
             power = self._float32_power(d, spare, (lowest, highest))
-            np.divide(values[core], power[core], out=out, casting="unsafe")
+            out[...] = np.divide(values, power, out=values)[core]
             if in_range:
                 return
         values, d, power = self._start(x, np.float64)
@@ -153,27 +160,24 @@ class _Workspace:
             return
         gap = max(behind, ahead)
         size = outer * (length + gap) * inner
-        level, other, total = self.padded
-        level = level[: size + gap * inner]
+        count, filled = size - gap * inner, size + gap * inner
+        level, other, spare = self.padded
         spaced = level[:size].reshape(outer, length + gap, inner)
-        spaced[:, :gap], spaced[:, gap:], level[size:] = 0, lines, 0
-        count = size - gap * inner
+        spaced[:, :gap], spaced[:, gap:], level[size:filled] = 0, lines, 0
         start, span, window, sums = (gap - behind) * inner, inner, behind + ahead + 1, None
         while True:
+            reusable = level
             if window & 1:
-                part = level[start : start + count]
-                if sums is None:
-                    sums = total[:count]
-                    sums[...] = part
+                if sums is None:  # the sums grow where their first part lies, which saves a copy
+                    sums, reusable = level[start : start + size], spare
                 else:
-                    sums += part
+                    sums[:count] += level[start : start + count]
                 start += span
             window >>= 1
             if not window:
                 break
-            level, other = (
-                np.add(level[:-span], level[span:], out=other[: len(level) - span]),
-                level,
-            )
-            span *= 2
-        lines[...] = total[:size].reshape(outer, length + gap, inner)[:, :length]
+            filled -= span
+            np.add(level[:filled], level[span : span + filled], out=other[:filled])
+            level, other, span = other, reusable, 2 * span
+        assert sums is not None
+        lines[...] = sums.reshape(outer, length + gap, inner)[:, :length]
