@@ -8,6 +8,7 @@ import pytest
 
 from service.kernels import lrn, lrn_grad
 from tests import oracle
+from tests.kernels.cases import every_region, every_type
 from tests.samples import DTYPES, REGIONS, channels_last
 
 
@@ -33,8 +34,8 @@ def any_options(rng):
     }
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
+@every_type
+@every_region
 @pytest.mark.parametrize("size", [2, 3, 5, 19])
 def test_magnitudes_from_the_whole_range(backend, dtype, region, size):
     rng = np.random.default_rng([size, DTYPES.index(dtype), list(REGIONS.values()).index(region)])
@@ -70,6 +71,13 @@ def test_known_answers_at_the_ends_of_the_range(backend, x, g, options, first):
     result = function(*inputs, 5, backend=backend, **options)
     assert result.flat[0] == pytest.approx(first, rel=1e-3, abs=0)
     oracle.check_in_range(result, x, 5, g, **options)
+
+
+@every_region
+@pytest.mark.parametrize("size", [3, 19, 999])
+def test_a_sum_overflows_though_no_square_does(backend, region, size):
+    x = np.full((1, 12, 12, 12), 1.5e19, np.float32)
+    oracle.check(lrn(x, size, backend=backend, **region), x, size, **region)
 
 
 def test_a_term_beyond_float64_times_zero_is_zero(backend):

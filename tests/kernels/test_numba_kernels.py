@@ -17,13 +17,11 @@ from service.kernels.plan import make_plan
 from service.spec.data_types import DataType, data_type_of
 from service.spec.parameters import Parameters
 from tests import oracle
-from tests.samples import DTYPES, REGIONS, STRONG, tensor
+from tests.kernels.cases import every_region, every_type
+from tests.samples import REGIONS, STRONG, tensor
 from tests.servers import ROOT
 
 every_direction = pytest.mark.parametrize("gradient", [False, True], ids=["forward", "gradient"])
-every_type = pytest.mark.parametrize(
-    "dtype", [DTYPES[0], *(pytest.param(each, marks=pytest.mark.slow) for each in DTYPES[1:])]
-)
 
 
 def plan_for(x, size, gradient, **options):
@@ -100,7 +98,7 @@ def test_the_bytes_do_not_depend_on_threads_alignment_or_cache(
 
 
 @every_direction
-@pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
+@every_region
 @pytest.mark.parametrize("options", [{}, STRONG, {"alpha": 0}, {"beta": 0.6, "bias": 1e-6}])
 def test_ordinary_data_needs_no_second_pass(gradient, region, options):
     x, g = (np.maximum(tensor((2, 20, 13, 13), seed=seed), 0) for seed in range(2))
@@ -146,11 +144,13 @@ def test_shapes_and_parameters_share_their_kernels():
     ("name", "features"), [("haswell", "+avx2,+fma,+f16c"), ("ivybridge", "+avx,+f16c")]
 )
 def test_processors_without_avx_512(name, features):
-    tests = "test_magnitudes.py", "test_numba_kernels.py"
-    chosen = "(magnitudes and numba) or ordinary_data or the_bytes or outside_the_arrays"
+    tests = [
+        f"tests/kernels/test_{each}.py" for each in ("magnitudes", "numba_kernels", "operator")
+    ]
+    chosen = "numba and (magnitudes or numba_kernels or 16_bit)"
     subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", *tests, "-k", f"({chosen}) and not bfloat16"],
-        cwd=ROOT / "tests/kernels",
+        [sys.executable, "-m", "pytest", "-q", *tests, "-k", chosen],
+        cwd=ROOT,
         env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
         check=True,
     )

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 from service.kernels import lrn, lrn_grad
 from tests import oracle
+from tests.kernels.cases import every_region, every_type, quick_and_slow
 from tests.samples import DTYPES, REGIONS, STRONG, channels_last, tensor
 
-every_type = pytest.mark.parametrize("dtype", DTYPES)
-every_region = pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
 every_layout = pytest.mark.parametrize("arrange", [np.asarray, channels_last], ids=["nchw", "nhwc"])
 
 
@@ -38,11 +37,11 @@ def strided(draw, shape, dtype, broadcast):
     return np.broadcast_to(view, shape) if 0 in steps else view
 
 
-@settings(max_examples=300)
+@every_type
+@settings(max_examples=100)
 @given(
     data=st.data(),
     shape=st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(1, 20), st.integers(1, 20)),
-    dtype=st.sampled_from(DTYPES),
     size=st.integers(1, 12) | st.integers(13, 90) | st.just(2**32 - 1),
     region=st.sampled_from(list(REGIONS.values())),
     options=st.fixed_dictionaries(
@@ -80,7 +79,7 @@ AWKWARD = [
 @every_type
 @every_region
 @every_layout
-@pytest.mark.parametrize("size", [*range(1, 13), 16, 17, 24, 101])
+@pytest.mark.parametrize("size", quick_and_slow([1, 2, 5, 16, 17], [3, 4, *range(6, 13), 24, 101]))
 def test_every_window_on_awkward_shapes(backend, dtype, region, arrange, size):
     for shape in AWKWARD:
         for side in ["AHEAD", "BEHIND"][: 2 - size % 2]:
@@ -92,13 +91,10 @@ def test_every_window_on_awkward_shapes(backend, dtype, region, arrange, size):
 @every_layout
 @pytest.mark.parametrize(
     ("shape", "size"),
-    [
-        ((2, 96, 55, 55), 5),
-        ((1, 3, 301, 703), 4),
-        ((1, 700, 20, 21), 3),
-        ((1, 2, 420, 500), 18),
-        ((1, 1300, 1, 300), 20),
-    ],
+    quick_and_slow(
+        [((2, 96, 55, 55), 5), ((1, 2, 420, 500), 18)],
+        [((1, 3, 301, 703), 4), ((1, 700, 20, 21), 3), ((1, 1300, 1, 300), 20)],
+    ),
 )
 def test_tensors_of_many_tiles(backend, region, arrange, shape, size):
     check_both(backend, arrange(tensor(shape)), size, **STRONG | {"beta": 0.6}, **region)
@@ -186,6 +182,7 @@ def test_a_scale_below_float32s_range(backend):
     check_both(backend, tensor((1, 6, 3, 3), scale=1e17), 2**32 - 1, alpha=1e-33, bias=1e-8)
 
 
+@pytest.mark.slow
 @every_region
 @every_layout
 @pytest.mark.parametrize("value", [300, 65504, 6e-8])
