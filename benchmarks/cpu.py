@@ -1,12 +1,15 @@
-"""The CPU back ends beside a copy, OpenVINO, ONNX Runtime and PyTorch. Batch 32, one thread."""
+"""The CPU back ends beside a copy, OpenVINO, ONNX Runtime and PyTorch, on one thread."""
 
+import math
 import statistics
 import time
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from benchmarks import peers
 from benchmarks.common import (
@@ -27,39 +30,52 @@ from service.spec.arrays import Array
 from tests.samples import REGIONS, channels_last, tensor
 
 BATCH = 32
+UNCACHED_ELEMENTS = 20_000_000
 BACKENDS = ("numba", "numpy")
 
-
-def milliseconds(work: Callable[[], Any]) -> float:
-    """The median of at least 3 runs, and of up to 41 where they fit in half a second."""
-    times: list[float] = []
-    while len(times) < 3 or (len(times) < 41 and sum(times) < 0.5):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
+Work = Callable[[], Any]
 
 
-def copy(x: Array) -> float:
-    out = x.copy("K")
-    return milliseconds(lambda: np.copyto(out, x))
+def milliseconds(*works: Work) -> list[float]:
+    """Medians of 3 to 41 rounds. The works take turns, so that a slow spell hits them all."""
+    rounds: list[list[float]] = []
+    while len(rounds) < 3 or (len(rounds) < 41 and sum(map(sum, rounds)) < 0.3):
+        rounds.append([_seconds(work) for work in works])
+    return [1000 * statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def ours(backend: str, x: Array, size: int = 5, g: Array | None = None, **options: Any) -> float:
-    out = np.full_like(x, np.nan)
-    function: Any = lrn if g is None else lrn_grad
-    inputs = (x,) if g is None else (x, g)
-
-    def work() -> Array:
-        return function(*inputs, size, alpha=ALPHA, backend=backend, out=out, **options)
-
-    verify(work()[-1:], x[-1:], size, None if g is None else g[-1:], alpha=ALPHA, **options)
-    return milliseconds(work)
+def _seconds(work: Work) -> float:
+    work()  # so that the caches hold this work's data, and not its neighbour's
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
-def peer(layer: peers.Layer, x: Array, **options: Any) -> float:
+def ratio(work: Work, base: Work) -> float:
+    slow, fast = milliseconds(work, base)
+    return slow / fast
+
+
+def copy(x: Array) -> Work:
+    return partial(np.copyto, x.copy("K"), x)
+
+
+def ours(backend: str, x: Array, size: int = 5, gradient: bool = False, **options: Any) -> Work:
+    g = x[::-1].copy("K") if gradient else None
+    function: Any = partial(lrn_grad, x, g) if gradient else partial(lrn, x)
+    options = {"alpha": ALPHA} | options
+    work = partial(function, size, backend=backend, out=np.full_like(x, np.nan), **options)
+    verify(work()[-1:], x[-1:], size, None if g is None else g[-1:], **options)
+    return work
+
+
+def peer(layer: peers.Layer, x: Array, **options: Any) -> Work:
     verify_peer(layer(x)[-1:], x[-1:], 5, alpha=ALPHA, **options)
-    return milliseconds(lambda: layer(x))
+    return partial(layer, x)
+
+
+def uncached(layer: tuple[int, ...]) -> Array:
+    return tensor((UNCACHED_ELEMENTS // math.prod(layer), *layer))
 
 
 def use_threads(count: int) -> None:
@@ -68,48 +84,69 @@ def use_threads(count: int) -> None:
 
 
 def channels(report: Report) -> None:
-    for layer in LAYERS + OTHER_LAYERS:
-        x = tensor((BATCH, *layer))
-        for beta in (0.75, 0.6):
-            rivals = {
-                "OpenVINO": peers.openvino(x.shape, [1], 5, ALPHA, beta, 1),
-                "ONNX Runtime": peers.onnx_runtime(5, alpha=ALPHA, beta=beta),
-                "PyTorch": peers.pytorch(5, alpha=ALPHA, beta=beta),
-            }
-            times = {name: ours(name, x, beta=beta) for name in BACKENDS}
-            times |= {name: peer(rival, x, beta=beta) for name, rival in rivals.items()}
-            ratios = {
-                "Best peer / numba": min(map(times.__getitem__, rivals)) / times["numba"],
-                "ONNX Runtime / numpy": times["ONNX Runtime"] / times["numpy"],
-            }
-            row = {"Layer": label(layer), "Beta": str(beta), "Copy": copy(x)}
-            report.add("Cross-channel f32, size 5: milliseconds", row | times | ratios)
+    cases = [((BATCH, *layer), 0.75) for layer in LAYERS + OTHER_LAYERS]
+    for shape, beta in [*cases, ((BATCH, *LAYERS[0]), 0.6), ((1, *LAYERS[0]), 0.75)]:
+        x = tensor(shape)
+        rivals = {
+            "OpenVINO": peers.openvino(x.shape, [1], 5, ALPHA, beta, 1),
+            "ONNX Runtime": peers.onnx_runtime(5, alpha=ALPHA, beta=beta),
+            "PyTorch": peers.pytorch(5, alpha=ALPHA, beta=beta),
+        }
+        works = {"Copy": copy(x)} | {name: ours(name, x, beta=beta) for name in BACKENDS}
+        works |= {name: peer(rival, x, beta=beta) for name, rival in rivals.items()}
+        times = dict(zip(works, milliseconds(*works.values()), strict=True))
+        lead = {"Best peer / numba": min(times[name] for name in rivals) / times["numba"]}
+        row = {"Tensor": label(shape), "Beta": str(beta)} | times | lead
+        report.add("Cross-channel f32, size 5: milliseconds", row)
+
+
+def layers(report: Report) -> None:
+    for layer in [*LAYERS, *OTHER_LAYERS, (32, 150, 250)]:
+        x = uncached(layer)
+        inputs = {"": x, ", after ReLU": np.maximum(x, 0), ", NHWC": channels_last(x)}
+        row = {
+            direction + form: ratio(ours("numba", array, gradient=gradient), copy(array))
+            for direction, gradient in (("Forward", False), ("Gradient", True))
+            for form, array in inputs.items()
+        }
+        report.add("numba across channels, 80 MB: times a copy", {"Layer": label(layer)} | row)
 
 
 def forms(report: Report) -> None:
     x = tensor((BATCH, *LAYERS[0]))
-    inputs = {"NCHW f32": x, "NCHW f16": x.astype(np.float16), "NHWC f32": channels_last(x)}
-    for name, region in REGIONS.items():
-        for backend in BACKENDS:
-            row = {form: ours(backend, array, **region) for form, array in inputs.items()}
-            row["Gradient, NCHW f32"] = ours(backend, x, g=x[::-1].copy(), **region)
+    cases: dict[str, tuple[Array, dict[str, Any]]] = {
+        "Forward": (x, {}),
+        "NHWC": (channels_last(x), {}),
+        "FLOAT16": (x.astype(np.float16), {}),
+        "bfloat16": (x.astype(bfloat16), {}),
+        "Beta 0.6": (x, {"beta": 0.6}),
+        "Beta 20": (x, {"beta": 20, "alpha": ALPHA / 100}),
+        "Gradient": (x, {"gradient": True}),
+    }
+    for backend in BACKENDS:
+        for name, region in REGIONS.items():
+            row = {
+                case: ratio(ours(backend, array, **options, **region), copy(array))
+                for case, (array, options) in cases.items()
+            }
             report.add(
-                "96x55x55, size 5: milliseconds", {"Region": name, "Back end": backend} | row
+                "32x96x55x55, size 5: times a copy", {"Back end": backend, "Region": name} | row
             )
 
 
 def growth(report: Report) -> None:
     x, tenfold = (tensor((batch, *LAYERS[0])) for batch in (BATCH, 10 * BATCH))
-    for name, region in REGIONS.items():
-        for backend in BACKENDS:
+    for backend in BACKENDS:
+        for name, region in REGIONS.items():
             base = ours(backend, x, **region)
             row = {
-                f"Size {size}": ours(backend, x, size, **region) / base for size in (101, 2**32 - 1)
+                f"Size {size}": ratio(ours(backend, x, size, **region), base)
+                for size in (101, 2**32 - 1)
             }
-            row["Batch x 10"] = ours(backend, tenfold, **region) / base
+            row["Batch x 10"] = ratio(ours(backend, tenfold, **region), base)
             row["Scratch at batch x 10, MB"] = scratch_megabytes(backend, tenfold, region)
             report.add(
-                "Growth at 96x55x55: times size 5", {"Region": name, "Back end": backend} | row
+                "Growth at 96x55x55: times size 5", {"Back end": backend, "Region": name} | row
             )
 
 
@@ -124,17 +161,18 @@ def scratch_megabytes(backend: Any, x: Array, region: dict[str, Any]) -> float:
 
 def scaling(report: Report) -> None:
     x = tensor((4 * BATCH, *LAYERS[0]))
-    work: dict[str, dict[str, Any]] = {"Beta 0.75": {}, "Beta 0.6": {"beta": 0.6}}
-    work["Volume"] = REGIONS["volume"]
-    alone = {name: ours("numba", x, **options) for name, options in work.items()}
+    cases: dict[str, dict[str, Any]] = {"Beta 0.75": {}, "Beta 0.6": {"beta": 0.6}}
+    cases["Volume"] = REGIONS["volume"]
+    works = [ours("numba", x, **options) for options in cases.values()]
+    alone = milliseconds(*works)
     for threads in sorted({min(2**power, usable_cores()) for power in range(1, 8)}):
         use_threads(threads)
-        row = {name: alone[name] / ours("numba", x, **options) for name, options in work.items()}
+        row = dict(zip(cases, np.divide(alone, milliseconds(*works)), strict=True))
         report.add("numba on 128x96x55x55: speed-up over one thread", {"Threads": threads} | row)
     use_threads(1)
 
 
-SECTIONS = {each.__name__: each for each in (channels, forms, growth, scaling)}
+SECTIONS = {each.__name__: each for each in (channels, layers, forms, growth, scaling)}
 
 
 def main() -> None:
