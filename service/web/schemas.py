@@ -6,6 +6,7 @@ from pydantic import (
     AfterValidator,
     Base64Bytes,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     StrictBool,
@@ -14,9 +15,10 @@ from pydantic import (
 )
 
 from service.core.regions import Reference
+from service.spec.parameters import whole_number
 
-_Count = Annotated[StrictInt, Field(ge=0, lt=2**62)]
-_Size = Annotated[_Count, Field(ge=1)]
+_Count = Annotated[int, Field(ge=0), BeforeValidator(lambda value: whole_number(value, 0, 2**62))]
+_Size = Annotated[int, Field(ge=1), BeforeValidator(lambda value: whole_number(value, 1, 2**62))]
 
 
 def _cuda_handle(handle: bytes) -> bytes:

@@ -165,7 +165,7 @@ def test_the_registered_offset_counts_once(server, start):
         assert register(server, name, **body).status_code == 200
         status = server.http.get(f"/v2/systemsharedmemory/region/{name}/status")
         assert status.json() == [{"name": name} | body]
-        places = [{"region": name, "offset": offset} for offset in (8, 6000 - X.nbytes)]
+        places = [{"region": name, "offset": offset} for offset in (8.0, 6000 - X.nbytes)]
         succeeded(post(server, input=places[0], output=places[1]))
         result = np.ndarray(X.shape, X.dtype, memory, start + 6000 - X.nbytes)
         oracle.check(result.copy(), X, 3, **STRONG)
