@@ -1,13 +1,16 @@
 """The CUDA kernels beside a device copy, cuDNN, PyTorch and torch.compile. Batch 128, cold L2."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
+from itertools import product
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch.nn import functional
@@ -22,6 +25,7 @@ from benchmarks.common import (
     verify_peer,
 )
 from benchmarks.cudnn import CudnnLrn
+from benchmarks.descriptors import draw_problems
 from benchmarks.peers import ALPHA
 from service.kernels import lrn, lrn_grad
 from service.kernels.registry import choose
@@ -29,7 +33,10 @@ from tests.samples import REGIONS, tensor
 
 BATCH = 128
 REPEATS = 25
-TYPES = {"f32": torch.float32, "f16": torch.float16}
+TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# Channel counts that fill no whole vector, and planes that are wider than a block.
+EVERY_LAYER = [*LAYERS, *OTHER_LAYERS, (63, 56, 56), (250, 27, 27), (16, 150, 250)]
+GRADIENT_FLOOR = 1.5  # it moves three tensors, and a copy two
 
 
 @cache
@@ -50,16 +57,35 @@ def microseconds(work: Callable[[], Any]) -> float:
     return 1000 * float(statistics.median(start.elapsed_time(stop) for start, stop in events))
 
 
+def random_tensor(shape: tuple[int, ...], kind: str, nhwc: bool, aligned: bool) -> Any:
+    offset = 0 if aligned else 1
+    flat = torch.randn(offset + math.prod(shape), device="cuda", dtype=TYPES[kind])[offset:]
+    n, c, h, w = shape
+    return flat.view(n, h, w, c).permute(0, 3, 1, 2) if nhwc else flat.view(shape)
+
+
+def last_image(images: Any) -> Any:
+    image = images[-1:].cpu()
+    if image.dtype == torch.bfloat16:
+        return image.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return image.numpy()
+
+
 class Case:
     """One input, and times as multiples of copying it."""
 
-    def __init__(self, layer: tuple[int, ...], kind: str, nhwc: bool = False, batch: int = BATCH):
-        layout = torch.channels_last if nhwc else torch.contiguous_format
-        self.x, self.g, self.out = (
-            torch.randn(batch, *layer, device="cuda", dtype=TYPES[kind]).to(memory_format=layout)
-            for _ in range(3)
-        )
-        self.copy = microseconds(lambda: self.out.copy_(self.x))
+    def __init__(
+        self,
+        layer: tuple[int, ...],
+        kind: str,
+        nhwc: bool = False,
+        batch: int = BATCH,
+        aligned: bool = True,
+    ):
+        shape = (batch, *layer)
+        self.x, self.g, self.out = (random_tensor(shape, kind, nhwc, aligned) for _ in range(3))
+        source, target = (random_tensor(shape, kind, nhwc=False, aligned=True) for _ in range(2))
+        self.copy = microseconds(lambda: target.copy_(source))
         self.row = {"Layer": label(layer), "Type": kind, "Copy, us": self.copy}
 
     def ratio(
@@ -72,7 +98,7 @@ class Case:
         **options: Any,
     ) -> float:
         self.out.fill_(float("nan"))
-        result, x, g = (each[-1:].cpu().numpy() for each in (work(), self.x, self.g))
+        result, x, g = (last_image(each) for each in (work(), self.x, self.g))
         check(result, x, size, g if gradient else None, alpha=alpha, **options)
         return microseconds(work) / self.copy
 
@@ -103,7 +129,12 @@ class Case:
 
 
 def cases(layers: list[tuple[int, int, int]], nhwc: bool = False) -> Iterator[Case]:
-    return (Case(layer, kind, nhwc) for layer in layers for kind in TYPES)
+    """In the types that the peers take too."""
+    return (Case(layer, kind, nhwc) for layer in layers for kind in ("f32", "f16"))
+
+
+def layout(nhwc: bool) -> str:
+    return "NHWC" if nhwc else "NCHW"
 
 
 def spatial_in_pytorch(x: Any, size: int, alpha: float) -> Any:
@@ -122,26 +153,72 @@ def channels(report: Report) -> None:
         report.add("Cross-channel NCHW, size 5: times a copy", case.row | row)
 
 
-def others(report: Report) -> None:
+def sizes(report: Report) -> None:
+    for nhwc, layer, kind in product((False, True), EVERY_LAYER, TYPES):
+        case = Case(layer, kind, nhwc)
+        row = {f"Size {size}": case.ours(size, beta=0.6) for size in (2, 3, 5, 8, 9, 12, 15, 16)}
+        report.add(f"Cross-channel {layout(nhwc)}, Beta 0.6: times a copy", case.row | row)
+
+
+def regions(report: Report) -> None:
+    for nhwc, layer, kind in product((False, True), EVERY_LAYER, TYPES):
+        case = Case(layer, kind, nhwc)
+        row = {"Channels 5, gradient": case.ours(5, gradient=True)}
+        for name, gradient, size in product(("spatial", "volume"), (False, True), (2, 3, 5)):
+            column = f"{name.title()} {size}{', gradient' * gradient}"
+            row[column] = case.ours(size, gradient, **REGIONS[name])
+        report.add(f"Regions and sizes, {layout(nhwc)}: times a copy", case.row | row)
+
+
+def betas(report: Report) -> None:
     for case in cases(LAYERS + OTHER_LAYERS):
-        row = {f"Size {size}": case.ours(size, beta=0.6) for size in (2, 3, 4, 7, 8, 9)}
-        row |= {f"Size 5, Beta {beta}": case.ours(beta=beta) for beta in (2.5, 8, 20)}
-        row |= {f"Size {size}, Beta 20": case.ours(size, beta=20) for size in (7, 9)}
-        row["Size 5, Beta 400"] = case.ours(alpha=1e-3, beta=400)  # D to that power stays in range
-        report.add("Other sizes at Beta 0.6, and other Betas: times a copy", case.row | row)
+        row = {f"Beta {beta}": case.ours(beta=beta) for beta in (2.5, 8, 20)}
+        row["Beta 400"] = case.ours(alpha=1e-3, beta=400)  # D to that power stays in range
+        report.add("Other Betas, size 5: times a copy", case.row | row)
+
+
+def magnitudes(report: Report) -> None:
+    """Half zeros, and values so large that every element is computed again in float64."""
+    for name, gradient, size in product(REGIONS, (False, True), (3, 101)):
+        case = Case(LAYERS[0], "f32")
+        timed = partial(case.ours, size, gradient, **REGIONS[name])
+        row = {"Region": name, "Size": size, "Gradient": gradient, "Normal": timed()}
+        case.x.mul_(1e20)
+        huge = timed()
+        case.x.div_(1e20).relu_()
+        row |= {"After ReLU": timed(), "All near 1e20": huge}
+        report.add("Magnitudes at 96x55x55 f32: times a copy", row)
+
+
+def descriptors(report: Report) -> None:
+    """Seeded random problems, each against its floor."""
+    timed = []
+    for problem in draw_problems():
+        case = Case(problem.layer, problem.kind, problem.nhwc, problem.batch, problem.aligned)
+        ratio = case.ours(problem.size, problem.gradient, **REGIONS[problem.region])
+        timed.append((ratio / (GRADIENT_FLOOR if problem.gradient else 1), problem))
+    for ratio, problem in sorted(timed, reverse=True)[:10]:
+        row = {name.title(): value for name, value in problem._asdict().items()}
+        row |= {"Layer": label(problem.layer), "Times the floor": ratio}
+        report.add("The ten worst random descriptors", row)
+    for region in ("all", *REGIONS):
+        ratios = [ratio for ratio, problem in timed if region in ("all", problem.region)]
+        row = {"Region": region, "Descriptors": len(ratios)}
+        row |= {"Median": statistics.median(ratios), "Worst": max(ratios)}
+        report.add("Random descriptors: times the floor", row)
 
 
 def nhwc(report: Report) -> None:
     for case in cases(LAYERS + OTHER_LAYERS, nhwc=True):
-        row = {"Ours": case.ours(), "Ours, size 9": case.ours(9), "cuDNN": case.cudnn()}
+        row = {"Ours": case.ours(), "cuDNN": case.cudnn()}
         report.add("Cross-channel NHWC, size 5: times a copy", case.row | row)
 
 
 def spatial(report: Report) -> None:
     for case in cases(LAYERS + OTHER_LAYERS):
-        row = {f"Size {size}": case.ours(size, cross_channel=False) for size in (3, 5)}
-        row["PyTorch, size 5"] = case.pytorch(spatial_in_pytorch, cross_channel=False)
-        report.add("Spatial: times a copy", case.row | row)
+        row = {"Ours": case.ours(cross_channel=False)}
+        row["PyTorch"] = case.pytorch(spatial_in_pytorch, cross_channel=False)
+        report.add("Spatial, size 5: times a copy", case.row | row)
 
 
 def gradient(report: Report) -> None:
@@ -189,8 +266,10 @@ def transfers(report: Report) -> None:
         )
 
 
+BESIDE_PEERS = (channels, nhwc, gradient, spatial)
 SECTIONS = {
-    each.__name__: each for each in (channels, others, nhwc, spatial, gradient, growth, transfers)
+    each.__name__: each
+    for each in (*BESIDE_PEERS, sizes, regions, betas, magnitudes, descriptors, growth, transfers)
 }
 
 

@@ -1,19 +1,23 @@
 """Checks of the CUDA code that need no GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from service.kernels.cuda.launches import fused_launch
+from service.kernels.cuda.launches import fused_launch, variants_for
 from service.kernels.cuda.variants import COMPILE_OPTIONS, all_variants
 from service.kernels.plan import make_plan
 from service.machine import usable_cores
-from service.spec.data_types import DIRECTML_TYPES
+from service.spec.data_types import DataType
 from service.spec.parameters import Parameters
+from tests.kernels.cuda_cases import NCHW, NHWC, Case, cases_by_kind, kind
 
-VARIANTS = frozenset(all_variants())
+BY_WINDOW = sorted(all_variants(), key=lambda variant: variant.behind + variant.ahead)
+VARIANTS = frozenset(BY_WINDOW)
+every_file = pytest.mark.parametrize("file", sorted({variant.file for variant in VARIANTS}))
 
 
 def compile_log(source, architecture):
@@ -30,13 +34,24 @@ def compile_log(source, architecture):
     return log.decode().strip("\0") or ("" if status == 0 else str(status))
 
 
-@pytest.mark.parametrize("file", sorted({variant.file for variant in VARIANTS}))
-def test_every_variant_compiles(file):
-    jobs = [(variant, "sm_90") for variant in VARIANTS if variant.file == file]
-    jobs += [(variant, "sm_75") for variant, _ in jobs if variant.behind == variant.ahead == 2]
+def assert_compiles(variants, architecture):
     with ThreadPoolExecutor(usable_cores()) as pool:
-        logs = pool.map(lambda job: compile_log(job[0].source(), job[1]), jobs)
-        assert {job: log for job, log in zip(jobs, logs, strict=True) if log} == {}
+        logs = pool.map(lambda variant: compile_log(variant.source(), architecture), variants)
+        assert {each: log for each, log in zip(variants, logs, strict=True) if log} == {}
+
+
+@every_file
+def test_each_file_compiles_for_every_type_and_direction(file):
+    chosen = {(each.data_type, each.gradient): each for each in BY_WINDOW if each.file == file}
+    assert_compiles(list(chosen.values()), "sm_90")
+
+
+@pytest.mark.slow
+@every_file
+@pytest.mark.parametrize(("architecture", "step"), [("sm_90", 1), ("sm_75", -1)])
+def test_every_kind_compiles_with_its_longest_and_shortest_window(file, architecture, step):
+    chosen = {kind(each): each for each in BY_WINDOW[::step] if each.file == file}
+    assert_compiles(list(chosen.values()), architecture)
 
 
 def test_a_compile_error_would_show():
@@ -49,7 +64,7 @@ def test_a_compile_error_would_show():
     order=st.permutations(range(4)),
     parameters=st.builds(
         Parameters,
-        st.integers(1, 14) | st.just(2**32 - 1),
+        st.integers(1, 18) | st.just(2**32 - 1),
         alpha=st.just(1.0),
         beta=st.sampled_from([0.75, 5000]),
         bias=st.just(1.0),
@@ -57,9 +72,39 @@ def test_a_compile_error_would_show():
         even_window=st.sampled_from(["AHEAD", "BEHIND"]),
         cross_channel_region=st.sampled_from(["CHANNELS", "VOLUME"]),
     ),
-    flags=st.tuples(st.sampled_from(DIRECTML_TYPES), st.booleans(), st.booleans()),
+    flags=st.tuples(st.sampled_from(DataType), st.booleans(), st.booleans()),
 )
 def test_no_request_needs_a_kernel_outside_the_finite_set(shape, order, parameters, flags):
     data_type, gradient, aligned = flags
-    launch = fused_launch(make_plan(parameters, shape, tuple(order), data_type, gradient), aligned)
-    assert launch is None or launch.variant in VARIANTS
+    plan = make_plan(parameters, shape, tuple(order), data_type, gradient)
+    needed = variants_for(plan, aligned)
+    assert needed
+    assert set(needed) <= VARIANTS
+
+
+def test_the_sanitizers_cases_reach_every_kind_of_kernel():
+    assert set(cases_by_kind()) == set(map(kind, VARIANTS))
+
+
+@pytest.mark.parametrize(
+    ("layer", "region", "order", "gradient", "file"),
+    [
+        ((96, 55, 55), "channels", NCHW, False, "staged"),
+        ((192, 56, 56), "channels", NCHW, False, "strided_axis"),
+        ((96, 55, 55), "channels", NCHW, True, "strided_axis"),
+        ((63, 56, 56), "channels", NHWC, False, "contiguous_axis"),
+        ((250, 27, 27), "channels", NHWC, True, "contiguous_axis"),
+        ((16, 150, 250), "spatial", NCHW, False, "planes"),
+        ((16, 150, 250), "spatial", NCHW, True, "sliding"),
+        ((63, 56, 56), "spatial", NHWC, False, "sliding"),
+        ((250, 27, 27), "spatial", NHWC, True, "sliding"),
+        ((16, 150, 250), "volume", NCHW, False, "sliding"),
+        ((250, 27, 27), "volume", NHWC, False, "sliding"),
+    ],
+)
+def test_ordinary_layers_take_a_fused_kernel(layer, region, order, gradient, file):
+    sizes = range(2, 17) if region == "channels" else (2, 3, 5)
+    for size, data_type, batch in product(sizes, DataType, (1, 128)):
+        plan = Case((batch, *layer), size, region, order, data_type, gradient).plan
+        assert [variant.file for variant in variants_for(plan, aligned=True)] == [file]
+        assert fused_launch(plan, aligned=False) is not None

@@ -7,6 +7,9 @@ typedef long long Index;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+__device__ constexpr int max_of(int a, int b) { return a > b ? a : b; }
 
 #if FLOAT16
 typedef unsigned short Element;
@@ -62,6 +65,31 @@ DEVICE Sum to_sum(float value) { return value; }
 // Elements in the widest access, 16 bytes.
 constexpr int VECTOR = 16 / sizeof(Element);
 
+// An element that has a register to itself. The compiler would spend instructions on packing two.
+#if FLOAT32
+typedef float Loaded;
+#else
+typedef unsigned Loaded;
+#endif
+
+// A warp's 16-bit loads are only 64 bytes, so L2 is asked to fetch ahead for its neighbours.
+DEVICE Loaded fetch(const Element* from) {
+#if !FLOAT32 && __CUDA_ARCH__ >= 800
+    Loaded bits;
+    asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=r"(bits) : "l"(from));
+    return bits;
+#else
+    return *from;
+#endif
+}
+
+// One instruction. Given plain arithmetic, the compiler keeps a 64-bit offset for every row.
+template <typename T> DEVICE T* advance(T* pointer, int rows, int row_bytes) {
+    asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(rows), "r"(row_bytes));
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
 template <int BYTES> struct Word;
 template <> struct Word<2> { typedef unsigned short type; };
 template <> struct Word<4> { typedef unsigned type; };
@@ -73,6 +101,15 @@ template <int N> union Pack {
     typedef typename Word<N * sizeof(Element)>::type Bits;
     Bits bits;
     Element at[N];
+
+    DEVICE float value(int i) const {
+        if constexpr (BFLOAT16 && N > 1) {  // one instruction, where `widen` would take two
+            const unsigned two = reinterpret_cast<const unsigned*>(&bits)[i / 2];
+            return __uint_as_float(i % 2 ? two & 0xffff0000 : two << 16);
+        } else {
+            return widen(at[i]);
+        }
+    }
 
     DEVICE void clear() { bits = Bits(); }
     DEVICE void load(const Element* from) { bits = *reinterpret_cast<const Bits*>(from); }

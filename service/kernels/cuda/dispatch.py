@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from service.kernels.cuda.arguments import coefficients
 from service.kernels.cuda.compiler import kernel
 from service.kernels.cuda.general import run_general
-from service.kernels.cuda.launches import coefficients, fused_launch
+from service.kernels.cuda.launches import fused_launch
 from service.kernels.plan import Plan
 from service.spec.arrays import Array
 

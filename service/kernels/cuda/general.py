@@ -9,9 +9,10 @@ import cupy
 import numpy as np
 
 from service.kernels.cuda import variants
+from service.kernels.cuda.arguments import by_value, ceil_div, coefficients, divisor, in_float64
 from service.kernels.cuda.compiler import kernel
-from service.kernels.cuda.launches import by_value, ceil_div, coefficients, divisor
-from service.kernels.cuda.variants import Variant
+from service.kernels.cuda.launches import general_precisions
+from service.kernels.cuda.variants import GENERAL_ROWS
 from service.kernels.plan import Axis, Plan, Sweep
 from service.spec.arrays import Array
 
@@ -19,6 +20,7 @@ from service.spec.arrays import Array
 _SLAB_ELEMENTS = 1 << 27
 _SHARED_BYTES = 48 << 10  # what every GPU gives a block
 _MAX_SERIAL_SUM = 1024  # longer sums would leave too few threads at work
+_MAX_REPEAT_BLOCKS = 1 << 10  # enough to fill a GPU, and few enough to end at once
 
 
 class Stage(IntEnum):
@@ -27,7 +29,6 @@ class Stage(IntEnum):
     KEEP = 0
     OUTPUT = 1
     TERMS = 2
-    OUTPUT_GRADIENT = 3
 
 
 def run_general(plan: Plan, tensors: Sequence[Array]) -> None:
@@ -35,27 +36,38 @@ def run_general(plan: Plan, tensors: Sequence[Array]) -> None:
     outer = plan.sweeps[0].outer
     step = max(1, _SLAB_ELEMENTS // (plan.size // outer))
     if step >= outer:
-        _GeneralPath(plan, tensors).run()
+        _run_slab(plan, tensors)
         return
     first_windowed = next(at for at, axis in enumerate(plan.axes) if axis.window > 1)
     for start in range(0, outer, step):
         slab = [tensor.reshape(outer, -1)[start : start + step] for tensor in tensors]
         leading = (*[Axis(1)] * (first_windowed - 1), Axis(len(slab[0])))
-        _GeneralPath(plan._replace(axes=leading + plan.axes[first_windowed:]), slab).run()
+        _run_slab(plan._replace(axes=leading + plan.axes[first_windowed:]), slab)
+
+
+def _run_slab(plan: Plan, tensors: Sequence[Array]) -> None:
+    """In float32 if the coefficients allow it, and then in float64 if the data needed it."""
+    out_of_range = cupy.zeros(0 if in_float64(plan) else 1, np.int32)
+    for float64 in general_precisions(plan):
+        _GeneralPath(plan, tensors, float64, out_of_range).run()
 
 
 class _GeneralPath:
-    def __init__(self, plan: Plan, tensors: Sequence[Array]) -> None:
+    def __init__(
+        self, plan: Plan, tensors: Sequence[Array], float64: bool, out_of_range: Array
+    ) -> None:
         self.plan = plan
         self.tensors = tensors
-        self.real = np.dtype(np.float64 if plan.needs_float64 or plan.gradient else np.float32)
+        self.float64 = float64
+        self.flag_address = out_of_range.data.ptr if out_of_range.size else 0
+        self.real = np.dtype(np.float64 if float64 else np.float32)
         self.leads = cupy.empty(plan.size if plan.gradient else 0, self.real)
 
     def run(self) -> None:
         sweeps = self.plan.sweeps
         if self.plan.gradient:
             terms = self._sweep_all(self.tensors[0], sweeps, Stage.TERMS)
-            self._sweep_all(terms, [sweep.mirrored() for sweep in sweeps], Stage.OUTPUT_GRADIENT)
+            self._sweep_all(terms, [sweep.mirrored() for sweep in sweeps], Stage.OUTPUT)
         else:
             self._sweep_all(self.tensors[0], sweeps, Stage.OUTPUT)
 
@@ -89,39 +101,27 @@ class _GeneralPath:
         sizes += [
             size for each in (across, down) for size in (each.length, each.behind, each.ahead)
         ]
-        variant = self._variant(source)
-        kernel(variant, "resident")(
-            (ceil_div(across.outer, block_rows),),
-            (variant.threads,),
-            (source, *finish, *map(np.int64, sizes)),
-            shared_mem=block_rows * row_bytes,
-        )
+        blocks = ceil_div(across.outer, block_rows)
+        self._launch("resident", blocks, source, (*finish, *sizes), block_rows * row_bytes)
         return sums
 
     def _sweep(self, sweep: Sweep, source: Array, stage: Stage) -> Array:
         outer, length, inner, behind, _ = sweep
-        variant = self._variant(source)
         sums, finish = self._sink(outer * length * inner, stage)
-        groups = ceil_div(length, variant.rows)
+        groups = ceil_div(length, GENERAL_ROWS)
         threads = outer * groups * inner
         sizes = (length, divisor(groups), divisor(inner), behind, sweep.window)
-        if sweep.window <= 2 * variant.rows:
-            _launch(variant, "short_windows", (source, *finish), threads, sizes)
+        if sweep.window <= 2 * GENERAL_ROWS:
+            self._launch("short_windows", threads, source, (*finish, *sizes))
             return sums
-        chunks = ceil_div(length + behind, variant.rows)
+        chunks = ceil_div(length + behind, GENERAL_ROWS)
         totals = cupy.empty(outer * chunks * inner, self.real)
         total_sizes = (length, divisor(chunks), divisor(inner), behind)
-        _launch(variant, "chunk_totals", (source, totals), totals.size, total_sizes)
-        core_reach = min(sweep.window // variant.rows - 2, chunks - 1)
+        self._launch("chunk_totals", totals.size, source, (totals, *total_sizes))
+        core_reach = min(sweep.window // GENERAL_ROWS - 2, chunks - 1)
         cores = self._sweep(Sweep(outer, chunks, inner, 0, core_reach), totals, Stage.KEEP)
-        _launch(variant, "long_windows", (source, cores, *finish), threads, (*sizes, chunks))
+        self._launch("long_windows", threads, source, (cores, *finish, *sizes, chunks))
         return sums
-
-    def _variant(self, source: Array) -> Variant:
-        plan = self.plan
-        return variants.general(
-            plan.data_type, plan.gradient, plan.needs_float64, source is self.tensors[0]
-        )
 
     def _sink(self, size: int, stage: Stage) -> tuple[Array, tuple[Any, Any]]:
         """The array for the sums that a stage keeps, and the arguments that finish a sum."""
@@ -129,10 +129,15 @@ class _GeneralPath:
         pointers = (array.data.ptr for array in (*self.tensors, sums, self.leads))
         return sums, (by_value("<5Qq", *pointers, stage), coefficients(self.plan))
 
-
-def _launch(
-    variant: Variant, name: str, operands: tuple[Any, ...], threads: int, sizes: tuple[Any, ...]
-) -> None:
-    scalars = (np.int64(size) if isinstance(size, int) else size for size in (threads, *sizes))
-    blocks = ceil_div(threads, variant.threads)
-    kernel(variant, name)((blocks,), (variant.threads,), (*operands, *scalars))
+    def _launch(
+        self, name: str, items: int, source: Array, rest: Sequence[Any], shared_bytes: int = 0
+    ) -> None:
+        """`items` are threads, or blocks for a kernel with shared memory."""
+        plan, squares = self.plan, source is self.tensors[0]
+        variant = variants.general(plan.data_type, plan.gradient, self.float64, squares)
+        blocks = items if shared_bytes else ceil_div(items, variant.threads)
+        repeats = self.float64 and self.flag_address
+        grid = (min(blocks, _MAX_REPEAT_BLOCKS) if repeats else blocks,)
+        typed = (np.int64(each) if isinstance(each, int) else each for each in rest)
+        arguments = (by_value("<qQ", items, self.flag_address), source, *typed)
+        kernel(variant, name)(grid, (variant.threads,), arguments, shared_mem=shared_bytes)

@@ -1,21 +1,35 @@
 """Which fused kernel serves a plan, with its grid and arguments. Needs no GPU."""
 
-import struct
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from service.kernels.cuda import variants
+from service.kernels.cuda.arguments import (
+    ceil_div,
+    divisor,
+    in_float64,
+    region,
+    small_divisor,
+)
+from service.kernels.cuda.tiling import tile_depth, tile_plane
 from service.kernels.cuda.variants import MAX_FUSED_WINDOW, Variant
 from service.kernels.plan import Plan, Sweep
+from service.spec.data_types import DataType
 
 # Below this plane size most of a staged block would idle.
 _MIN_STAGED_PLANE = 96
 _MAX_GATHERED_PAIRS = 32
 _MAX_GRID_HEIGHT = 65535
+# An element's work grows with its tile's cost and its halo. Past these the general path is faster.
+_MAX_SQUARE_WORK, _MAX_CUBE_WORK = 48, 32
+# A gradient's element costs the square of its region if it must be computed again in float64.
+_MAX_GRADIENT_REGION = 128
 # Offsets in the tensor are 64-bit, but strides and counts are ints, with room left for a halo.
 _MAX_INT = 2**31 - 2**20
+_MAX_ROW = 2**30  # see small_remainder in contiguous_axis.cu
 
 
 class Launch(NamedTuple):
@@ -24,43 +38,32 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]  # those after the three tensors and the coefficients
 
 
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def by_value(layout: str, *fields: float) -> Any:
-    """A C struct as a kernel argument: CuPy passes a one-element host array by value."""
-    packed = struct.pack(layout, *fields)
-    return np.frombuffer(packed, dtype=f"V{len(packed)}")
-
-
-def divisor(value: int) -> Any:
-    return by_value("<qQ", value, (2**64 - 1) // value)
-
-
-def small_divisor(value: int) -> Any:
-    return by_value("<iI", value, (2**32 - 1) // value)
-
-
-@lru_cache(maxsize=512)
-def coefficients(plan: Plan) -> Any:
-    slope = 0 if plan.needs_float64 else 2 * plan.scale * plan.beta
-    return by_value("<2d4f", plan.scale, plan.bias, plan.scale, plan.bias, plan.beta, slope)
-
-
 @lru_cache(maxsize=512)
 def fused_launch(plan: Plan, aligned: bool) -> Launch | None:
     """None if the plan needs the general path. `aligned`: every tensor starts on 16 bytes."""
     sweeps = plan.sweeps
-    if not all(1 < sweep.window <= MAX_FUSED_WINDOW for sweep in sweeps):
+    if max(sweep.window for sweep in sweeps) > MAX_FUSED_WINDOW:
         return None
-    if sweeps[0].inner > _MAX_INT or (plan.needs_float64 and (plan.gradient or len(sweeps) > 1)):
+    if sweeps[0].window == 1:
+        sweeps = [Sweep(plan.size, 1, 1, 0, 0)]
+    if sweeps[0].inner > _MAX_INT or (in_float64(plan) and (plan.gradient or len(sweeps) > 1)):
         return None
+    launch = None
     if len(sweeps) == 1:
-        return _one_axis(plan, sweeps[0], aligned)
-    if len(sweeps) == 2 and sweeps[0].inner == sweeps[1].length and not plan.gradient:
-        return _planes(plan, *sweeps) if aligned else None
-    return None
+        launch = _one_axis(plan, sweeps[0], aligned)
+    elif len(sweeps) == 2 and sweeps[0].inner == sweeps[1].length:
+        launch = _planes(plan, *sweeps) if aligned and not plan.gradient else None
+    if launch is None and not in_float64(plan):
+        launch = _sliding(plan, sweeps)
+    return launch and launch._replace(arguments=(region(plan), *launch.arguments))
+
+
+def general_precisions(plan: Plan) -> tuple[bool, ...]:
+    """For each run of the general path, whether it is in float64."""
+    if in_float64(plan):
+        return (True,)
+    # No FLOAT16 input takes the forward operator out of float32's range.
+    return (False,) if plan.data_type is DataType.FLOAT16 and not plan.gradient else (False, True)
 
 
 def variants_for(plan: Plan, aligned: bool) -> tuple[Variant, ...]:
@@ -68,7 +71,8 @@ def variants_for(plan: Plan, aligned: bool) -> tuple[Variant, ...]:
     if launch := fused_launch(plan, aligned):
         return (launch.variant,)
     return tuple(
-        variants.general(plan.data_type, plan.gradient, plan.needs_float64, squares)
+        variants.general(plan.data_type, plan.gradient, float64, squares)
+        for float64 in general_precisions(plan)
         for squares in (True, False)
     )
 
@@ -77,7 +81,7 @@ def _one_axis(plan: Plan, sweep: Sweep, aligned: bool) -> Launch | None:
     if sweep.inner == 1:
         return _contiguous_axis(plan, sweep) if aligned else None
     # Where arithmetic is the limit, staging the stores costs more than it saves.
-    staged = _staged(plan, sweep) if aligned and not (plan.gradient or plan.needs_float64) else None
+    staged = _staged(plan, sweep) if aligned and not (plan.gradient or in_float64(plan)) else None
     return staged or _strided_axis(plan, sweep, aligned)
 
 
@@ -85,7 +89,7 @@ def _strided_axis(plan: Plan, sweep: Sweep, aligned: bool) -> Launch:
     outer, length, inner, behind, ahead = sweep
     packed = aligned and inner % 2 == 0
     variant = variants.strided_axis(
-        plan.data_type, plan.gradient, behind, ahead, packed, plan.needs_float64
+        plan.data_type, plan.gradient, behind, ahead, packed, length, in_float64(plan)
     )
     chunks = ceil_div(length, variant.rows)
     blocks = ceil_div(outer * inner, variant.threads * variant.width) * chunks
@@ -105,18 +109,19 @@ def _staged(plan: Plan, sweep: Sweep) -> Launch | None:
     variant, spans = min(spans_of.items(), key=lambda each: each[0].width * each[1])
     if max(spans, outer) > _MAX_GRID_HEIGHT or (length + 2 * variant.rows) * inner > _MAX_INT:
         return None
-    arguments = tuple(map(np.int32, (length * inner, inner, ceil_div(inner, spans))))
+    arguments = tuple(map(np.int32, (length, inner, ceil_div(inner, spans))))
     return Launch(variant, (ceil_div(length, variant.rows), spans, outer), arguments)
 
 
 def _contiguous_axis(plan: Plan, sweep: Sweep) -> Launch | None:
-    ragged = sweep.length % variants.vector(plan.data_type) > 0
-    if ragged and plan.gradient:
+    if sweep.length > _MAX_ROW:
         return None
+    ragged = sweep.length % variants.vector(plan.data_type) > 0
     variant = variants.contiguous_axis(
-        plan.data_type, plan.gradient, sweep.behind, sweep.ahead, ragged, plan.needs_float64
+        plan.data_type, plan.gradient, sweep.behind, sweep.ahead, ragged, in_float64(plan)
     )
-    blocks = ceil_div(plan.size, variant.threads * variant.width)
+    feeders = ceil_div(max(sweep.behind, sweep.ahead), variant.width) if plan.gradient else 0
+    blocks = ceil_div(plan.size, variant.threads // 32 * (32 - 2 * feeders) * variant.width)
     return Launch(variant, (blocks,), (np.int64(plan.size), divisor(sweep.length)))
 
 
@@ -134,3 +139,38 @@ def _planes(plan: Plan, down: Sweep, across: Sweep) -> Launch | None:
         return None
     sizes = map(np.int32, (across.outer, across.length, productive))
     return Launch(variant, (blocks,), (*sizes, small_divisor(down.length), small_divisor(pairs)))
+
+
+def _sliding(plan: Plan, sweeps: list[Sweep]) -> Launch | None:
+    if plan.gradient and math.prod(each.window for each in sweeps) > _MAX_GRADIENT_REGION:
+        return None
+    first, last = sweeps[0], sweeps[-1]
+    folded = first.inner == 1
+    over_width = last.inner == 1 and last.window > 1
+    over_height = len(sweeps) - over_width > 1
+    behind, ahead = max(each.behind for each in sweeps), max(each.ahead for each in sweeps)
+    windowed = (not folded, over_height, over_width)
+    choices = variants.sliding(plan.data_type, plan.gradient, behind, ahead, windowed)
+    width = last.length if over_width else last.inner
+    if folded:  # the rows of a flat run are dealt out to planes of about a block's size
+        height = max(1, choices[0].threads // width)
+        outer, depth = 1, ceil_div(plan.size, height * width)
+    else:
+        outer, depth, height = first.outer, first.length, first.inner // width
+    if over_height and (sweeps[1].length, sweeps[1].inner) != (height, width):
+        return None  # an axis with no window lies between the others
+    plane = tile_plane(choices, height, width)
+    if plane is None:
+        return None
+    variant = plane.variant
+    work = plane.cost * (4 + variant.halo) / (2 if plan.gradient else 1)
+    if work > (_MAX_CUBE_WORK if all(windowed) else _MAX_SQUARE_WORK):
+        return None
+    tiles = outer * plane.down.tiles * plane.across.tiles
+    slide = tile_depth(variant, depth, tiles * variant.threads // plane.block_tiles)
+    if max(depth, height * width * plan.data_type.itemsize, tiles * slide.tiles) > _MAX_INT:
+        return None
+    last_plane = plan.size // outer - (depth - 1) * height * width
+    tilings = (each.argument() for each in (slide, plane.down, plane.across))
+    sizes = map(np.int32, (outer, plane.block_tiles, last_plane))
+    return Launch(variant, (ceil_div(tiles * slide.tiles, plane.block_tiles),), (*tilings, *sizes))

@@ -17,13 +17,14 @@ struct Strip {
         UNROLL for (int row = -BEHIND; row < ROWS + AHEAD; ++row, from += stride) {
             Pack<2> pair;
             pair.clear();
-            if (INTERIOR && !(RAGGED && row % 2)) {
+            const bool packed = INTERIOR && !(RAGGED && row % 2);
+            if (packed) {
                 pair.load(from);
             } else if (INTERIOR || (row >= first && row < last)) {
                 pair.at[0] = from[0];
                 if (INTERIOR || paired) pair.at[1] = from[1];
             }
-            UNROLL for (int i = 0; i < 2; ++i) xs[i][BEHIND + row] = widen(pair.at[i]);
+            UNROLL for (int i = 0; i < 2; ++i) xs[i][BEHIND + row] = packed ? pair.value(i) : widen(pair.at[i]);
         }
     }
 
@@ -37,18 +38,26 @@ struct Strip {
             if (inside && !whole && paired) to[1] = pair.at[1];
         }
     }
+
+    DEVICE void redo_all(Element* results, const Element* x, Index origin, const Coefficients& c,
+                         const Region& region) const {
+        NO_UNROLL for (int i = 0; i < 2 * min(last, ROWS); i += paired ? 1 : 2) {
+            const Index offset = (Index)(i / 2) * stride + i % 2;
+            redo(results[offset], x, x, origin + offset, c, region);
+        }
+    }
 };
 
 // Bit i says that row i of a thread's TALL is the first of a plane. Its strip starts at `top`.
 DEVICE unsigned find_seams(int top, int height) {
     unsigned seams = 0;
-    _Pragma("unroll 1") for (int i = BEHIND - top; i >= 0; i -= height) seams |= 1u << i;
-    _Pragma("unroll 1") for (int i = BEHIND - top + height; i < TALL; i += height) seams |= 1u << i;
+    NO_UNROLL for (int i = BEHIND - top; i >= 0; i -= height) seams |= 1u << i;
+    NO_UNROLL for (int i = BEHIND - top + height; i < TALL; i += height) seams |= 1u << i;
     return seams;
 }
 
 DEVICE float sum_down(const float* x, int centre, unsigned seams) {
-    float sum = x[centre] * x[centre];
+    float sum = begin_sum<true>(x[centre]);
     UNROLL for (int k = -BEHIND; k <= AHEAD; ++k) {
         const unsigned between = k < 0 ? ((1u << -k) - 1) << (centre + k + 1)
                                        : ((1u << k) - 1) << (centre + 1);
@@ -60,7 +69,7 @@ DEVICE float sum_down(const float* x, int centre, unsigned seams) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 planes(const Element* __restrict__ x, const Element* __restrict__, Element* __restrict__ y,
-       Coefficients c, int total_rows, int width, int productive, SmallDivisor height,
+       Coefficients c, Region region, int total_rows, int width, int productive, SmallDivisor height,
        SmallDivisor pairs) {
     // Four rows of each column's sums. The extra slot holds the zeros beyond a row's ends.
     __shared__ float4 exchange[ROWS / 4][2][THREADS + 1];
@@ -100,17 +109,22 @@ planes(const Element* __restrict__ x, const Element* __restrict__, Element* __re
         }
         UNROLL for (int j = 0; j < 4; ++j) {
             float both[2];
-            window_sums<2>(across[j], both);
+            window_sums<2, false>(across[j], both);
             sums[0][i + j] = both[0], sums[1][i + j] = both[1];
         }
     }
-    UNROLL for (int i = 0; i < 2; ++i) normalise<ROWS>(xs[i] + BEHIND, sums[i], ys[i], c);
+    bool in_range = normalise<ROWS>(xs[0] + BEHIND, sums[0], ys[0], ROWS, c);
+    in_range &= normalise<ROWS>(xs[1] + BEHIND, sums[1], ys[1], ROWS, c);
 #if GATHERED
     static_assert(ROWS % VECTOR == 0, "every run must start on a whole piece");
     __shared__ __align__(16) Element tile[2 * ROWS * THREADS];
     const int run = pairs.divide(productive, top) * ROWS * width;
     const Index start = (Index)blockIdx.x * run;
-    if (lane < productive) strip.store<true>(ys, tile + (int)(origin - start));
+    if (lane < productive) {
+        Element* results = tile + (int)(origin - start);
+        strip.store<true>(ys, results);
+        if (!in_range) strip.redo_all(results, x, origin, c, region);
+    }
     __syncthreads();
     const int count = min((Index)run, (Index)total_rows * width - start);
     y += start;
@@ -125,5 +139,6 @@ planes(const Element* __restrict__ x, const Element* __restrict__, Element* __re
 #else
     if (interior) strip.store<true>(ys, y + origin);
     else strip.store<false>(ys, y + origin);
+    if (!in_range) strip.redo_all(y + origin, x, origin, c, region);
 #endif
 }

@@ -1,9 +1,22 @@
-// From a sum of squares to the output: value / (Bias + scale * sum)^Beta.
+// From sums of squares to results.
+//
+// The squares, D and the gradient's terms can leave float32's range when the result does not.
+// The float32 arithmetic here reports where that may have happened, and the kernel then
+// computes that element again in float64. arguments.py works out the limits.
+
+struct Range {
+    float low, high;
+
+    DEVICE bool holds(float value) const { return value >= low && value <= high; }
+};
 
 struct Coefficients {
     double wide_scale, wide_bias;
-    float scale, bias, beta;
+    float scale, bias;
+    float exponent;  // -Beta
     float slope;  // 2 * Alpha * Beta / LocalSize
+    Range fast;  // of D: where exp2(-Beta * log2(D)) is accurate enough
+    Range safe;  // where float32's range is enough
 };
 
 DEVICE float fast_log2(float value) {
@@ -16,70 +29,185 @@ DEVICE float fast_exp2(float value) {
     return value;
 }
 
-__device__ __noinline__ float divide_by_power(float value, float d, float beta) {
-    return value / powf(d, beta);
+// CuPy compiles with subnormal numbers flushed to zero. A result's last step must keep them, or a
+// rounding error could turn the smallest normal number into 0.
+DEVICE float last_product(float value, float factor) {
+    asm("mul.rn.f32 %0, %0, %1;" : "+f"(value) : "f"(factor));
+    return value;
 }
 
-// results[i] = values[i] / d[i]^beta, for d >= 0. Returns the largest magnitude of log2(d).
+DEVICE bool is_finite(float value) { return fabsf(value) < __int_as_float(0x7f800000); }
+
+// d^exponent. A large logarithm has too few fraction bits for FLOAT32's bound, so this splits off
+// its whole part first.
+DEVICE float precise_power(float d, float exponent) {
+    const int bits = __float_as_int(d), binade = (bits - 0x3f3504f3) >> 23;
+    const float mantissa = __int_as_float(bits - binade * (1 << 23));  // 0.71 to 1.41
+    const float whole = rintf(exponent * binade), rest = fmaf(exponent, binade, -whole);
+    return fast_exp2(whole) * fast_exp2(fmaf(exponent, fast_log2(mantissa), rest));
+}
+
+// Whether the first `count` values are in the range. As integers, the bits of positive numbers keep
+// their order, and those of NaN come last.
+template <int COUNT> DEVICE bool all_within(const float* d, int count, const Range& range) {
+    const unsigned low = __float_as_uint(range.low);
+    unsigned farthest = 0;
+    UNROLL for (int i = 0; i < COUNT; ++i) if (i < count) farthest = max(farthest, __float_as_uint(d[i]) - low);
+    return farthest <= __float_as_uint(range.high) - low;
+}
+
+// The gradient is computed 2^HEADROOM times too large, so that whatever underflows on the way is
+// too small to matter to any normal result. Unlike underflow, overflow shows in the result.
+constexpr int HEADROOM = FLOAT16 ? 0 : 64;
+constexpr float RAISE = HEADROOM ? 0x1p64f : 1.0f;
+
+// Whether a result that needs float64 is marked as NaN or an infinity. The 16-bit forward kernels
+// have no time for the branch that this takes.
+constexpr bool MARKED = GRADIENT || FLOAT32;
+
+// d^-Beta, or for the gradient RAISE * d^-(Beta + 1).
+// Returns false if any of the first `count` values of d is out of the safe range.
 template <int COUNT>
-DEVICE float divide_by_powers(const float* values, const float* d, float* results, float beta) {
-    float largest_log = 0;
+DEVICE bool powers_of(const float* d, float* powers, int count, const Coefficients& c) {
     UNROLL for (int i = 0; i < COUNT; ++i) {
         const float log2_d = fast_log2(d[i]);
-        largest_log = fmaxf(largest_log, fabsf(log2_d));
-        results[i] = values[i] * fast_exp2(-beta * log2_d);
+        powers[i] = fast_exp2(GRADIENT && !FLOAT32 ? fmaf(c.exponent - 1, log2_d, HEADROOM) : c.exponent * log2_d);
     }
-    // A large exponent has too few fraction bits left for FLOAT32's bound. For BFLOAT16 only the
-    // power's range matters.
-    if (!FLOAT16 && largest_log * fabsf(beta) > (FLOAT32 ? 16.0f : 125.0f)) {
-        UNROLL for (int i = 0; i < COUNT; ++i) results[i] = divide_by_power(values[i], d[i], beta);
+    bool in_range = true;
+    if (!MARKED) {  // for FLOAT16, the host has checked that no input can leave the range
+        in_range = FLOAT16 || all_within<COUNT>(d, count, c.safe);
+    } else if (!all_within<COUNT>(d, COUNT, c.fast)) {
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            if (FLOAT32 && !c.fast.holds(d[i])) powers[i] = precise_power(d[i], c.exponent);
+            if (!c.safe.holds(d[i])) powers[i] = __int_as_float(0x7fffffff), in_range &= i >= count;
+        }
     }
-    return largest_log;
+    if (GRADIENT && FLOAT32) {  // Beta + 1 in the exponent would cost too much accuracy
+        UNROLL for (int i = 0; i < COUNT; ++i) powers[i] *= __fdividef(RAISE, d[i]);
+    }
+    return in_range;
 }
 
+// Returns false if any of the first `count` results must be computed again.
 template <int COUNT>
-DEVICE void normalise(const float* values, const float* sums, float* results, const Coefficients& c) {
+DEVICE bool normalise(const float* x, const float* sums, float* y, int count, const Coefficients& c) {
     float d[COUNT];
     UNROLL for (int i = 0; i < COUNT; ++i) d[i] = fmaf(c.scale, sums[i], c.bias);
-    divide_by_powers<COUNT>(values, d, results, c.beta);
+    const bool in_range = powers_of<COUNT>(d, y, count, c);
+    UNROLL for (int i = 0; i < COUNT; ++i) y[i] = last_product(y[i], x[i]);
+    return in_range;
 }
 
-__device__ __noinline__ double divide_by_wide_power(float value, double d, float beta) {
-    return value / pow(d, (double)beta);
+// The gradient's first half: leads are g / D^Beta, and terms are g * x / D^(Beta + 1).
+template <int COUNT>
+DEVICE void gradient_terms(const float* x, const float* g, const float* sums, float* leads,
+                           float* terms, const Coefficients& c) {
+    float d[COUNT], powers[COUNT];
+    UNROLL for (int i = 0; i < COUNT; ++i) d[i] = fmaf(c.scale, sums[i], c.bias);
+    powers_of<COUNT>(d, powers, 0, c);
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+        const float weight = g[i] * powers[i];
+        leads[i] = weight * d[i], terms[i] = __fmul_rn(weight, x[i]);  // never fused with a sum
+    }
+}
+
+// Its second half, from the window sums of the terms. Returns what `normalise` does.
+template <int COUNT>
+DEVICE bool gradient_results(const float* x, const float* leads, const float* sums, float* y,
+                             int count, const Coefficients& c) {
+    bool in_range = true;
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+        y[i] = fmaf(-c.slope, x[i] * sums[i], leads[i]);
+        if (HEADROOM) y[i] = last_product(y[i], 1 / RAISE);
+        in_range &= i >= count || is_finite(y[i]);
+    }
+    return in_range;
+}
+
+// The same in float64, whose range is enough for any input.
+
+// Whether float32 gave the right `result`. Its region has this sum of squares.
+DEVICE bool float32_sufficed(Element result, double sum, const Coefficients& c) {
+    if (MARKED) return is_finite(widen(result));
+    return sum < 0x1p127 && c.safe.holds(fma(c.wide_scale, sum, c.wide_bias));
+}
+
+DEVICE bool is_positive_normal(double value) {
+    return (unsigned)__double2hiint(value) - 0x00100000 < 0x7fe00000;
+}
+
+// To about 12 digits, or NaN for 0 and infinity.
+DEVICE double wide_inverse(double value) {
+    double inverse;
+    asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(inverse) : "d"(value));
+    return fma(fma(-value, inverse, 1.0), inverse, inverse);
 }
 
 // For a positive normal number, to about 9 digits. That is enough for any Beta.
 DEVICE double wide_log2(double value) {
     const int high = __double2hiint(value), exponent = (high - 0x3fe6a09e) >> 20;
     const double m = __hiloint2double(high - exponent * (1 << 20), __double2loint(value));  // 0.71 to 1.41
-    double inverse;
-    asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(inverse) : "d"(m + 1));
-    inverse = fma(fma(-(m + 1), inverse, 1.0), inverse, inverse);
-    const double s = (m - 1) * inverse, ss = s * s;  // log(m) is 2 atanh(s)
+    const double s = (m - 1) * wide_inverse(m + 1), ss = s * s;  // log(m) is 2 atanh(s)
     // log2(m) / s, interpolated in ss at four Chebyshev points. Its relative error is below 7e-10.
-    const double ratio =
-        2.885390079803323 + ss * (0.9617988388124958 + ss * (0.5767151848601183 + ss * 0.43171772877834125));
-    return exponent + s * ratio;
+    const double tail = fma(ss, fma(ss, 0.43171772877834125, 0.5767151848601183), 0.9617988388124958);
+    return fma(s, fma(ss, tail, 2.885390079803323), (double)exponent);
 }
 
-// A cast would spend two instructions on flushing subnormal numbers.
+// A cast would flush subnormal numbers, and spend two instructions on it.
 DEVICE float to_float(double wide) {
     float value;
     asm("cvt.rn.f32.f64 %0, %1;" : "=f"(value) : "d"(wide));
     return value;
 }
 
+// d^exponent for d >= 0, with float32's precision. Large finite values are capped here and in
+// wide_term, so that they still overflow float32 but give 0, not NaN, when multiplied by 0.
+DEVICE double wide_power(double d, double exponent) {
+    const double logarithm =
+        is_positive_normal(d) ? fmin(exponent * wide_log2(d), 1000.0) : exponent * fast_log2(to_float(d));
+    const int whole = min(max(__double2int_rn(logarithm), -1022), 1023);
+    return fast_exp2(to_float(logarithm - whole)) * __hiloint2double((whole + 1023) << 20, 0);
+}
+
+// For a negative d too. It is long and seldom needed, so it is kept out of line.
+__device__ __noinline__ double any_power(double d, double exponent) {
+    return d < 0 ? pow(d, exponent) : wide_power(d, exponent);
+}
+
+DEVICE double wide_term(float x, float g, double d, double power) {
+    const double factor = (double)g * x * (isinf(d) ? 0 : wide_inverse(d)), term = factor * power;
+    return fabs(term) > 0x1p900 && fabs(factor) < 0x1p900 ? copysign(0x1p900, term) : term;
+}
+
 template <int COUNT>
-DEVICE void normalise(const float* values, const double* sums, float* results, const Coefficients& c) {
+DEVICE bool normalise(const float* x, const double* sums, float* y, int, const Coefficients& c) {
     double d[COUNT];
-    bool in_range = true;
+    bool fast = true;
     UNROLL for (int i = 0; i < COUNT; ++i) {
         d[i] = fma(c.wide_scale, sums[i], c.wide_bias);
-        const bool positive_normal = (unsigned)__double2hiint(d[i]) - 0x00100000 < 0x7fe00000;
-        const float exponent = to_float(-(double)c.beta * wide_log2(d[i]));
-        in_range &= positive_normal && fabsf(exponent) < 125.0f;
-        results[i] = values[i] * fast_exp2(exponent);
+        const float logarithm = to_float(c.exponent * wide_log2(d[i]));
+        fast &= is_positive_normal(d[i]) && fabsf(logarithm) < 125.0f;
+        y[i] = last_product(x[i], fast_exp2(logarithm));
     }
-    if (in_range) return;
-    UNROLL for (int i = 0; i < COUNT; ++i) results[i] = divide_by_wide_power(values[i], d[i], c.beta);
+    if (fast) return true;
+    UNROLL for (int i = 0; i < COUNT; ++i) y[i] = to_float(x[i] * any_power(d[i], c.exponent));
+    return true;
+}
+
+template <int COUNT>
+DEVICE void gradient_terms(const float* x, const float* g, const double* sums, double* leads,
+                           double* terms, const Coefficients& c) {
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+        const double d = fma(c.wide_scale, sums[i], c.wide_bias);
+        const double power = d < 0 ? any_power(d, c.exponent) : wide_power(d, c.exponent);
+        leads[i] = g[i] * power, terms[i] = wide_term(x[i], g[i], d, power);
+    }
+}
+
+template <int COUNT>
+DEVICE bool gradient_results(const float* x, const double* leads, const double* sums, float* y, int,
+                             const Coefficients& c) {
+    UNROLL for (int i = 0; i < COUNT; ++i)
+        y[i] = to_float(leads[i] + 2 * c.wide_scale * c.exponent * x[i] * sums[i]);
+    return true;
 }

@@ -1,84 +1,81 @@
 // The job of `strided_axis` for planes whose size leaves every channel differently aligned (55x55).
 // Misaligned loads cost nothing, but a store that covers part of a 32-byte sector costs much.
 // So a block gathers its results in shared memory, and each of its rows is written from one sector
-// boundary to another. For that it computes one sector more than its share. An image is one flat
-// run here: pixels past a plane's end are the next plane's first, and need no special case.
+// boundary to another. For that it computes one sector more than its share.
 
 constexpr int SPAN = THREADS * WIDTH;  // the most pixels that a block computes
 constexpr int SECTOR = 2 * VECTOR;
 constexpr int LANES = THREADS / ROWS / 2 * 2;  // threads that write one row
+constexpr int TALL = ROWS + HALO;
 
-// A warp's 16-bit loads are only 64 bytes, so L2 is asked to fetch ahead for its neighbours.
-DEVICE Element fetch(const Element* from) {
-#if !FLOAT32 && __CUDA_ARCH__ >= 800
-    Element bits;
-    asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=h"(bits) : "l"(from));
-    return bits;
-#else
-    return *from;
-#endif
-}
-
-// `at` is the thread's first output within the image, and `size` the image's.
-// Only the first CHECKED_FROM rows are known to end within the image.
-template <int CHECKED_FROM>
-DEVICE void compute_tile(const Element* __restrict__ image, int at, int stride, int size,
-                         Element* results, int pitch, const Coefficients& c) {
-    Element loaded[WIDTH][ROWS + HALO];
-    at -= BEHIND * stride;
-    const Element* from = image + at;
-    UNROLL for (int row = 0; row < ROWS + HALO; ++row, at += stride, from += stride) {
-        UNROLL for (int i = 0; i < WIDTH; ++i) {
-            const bool inside = (row >= BEHIND || at >= -32 * i) && (row < CHECKED_FROM || at < size - 32 * i);
-            loaded[i][row] = inside ? fetch(from + 32 * i) : 0;
-        }
-    }
-    UNROLL for (int i = 0; i < WIDTH; ++i) {
-        float xs[ROWS + HALO], ys[ROWS];
-        UNROLL for (int row = 0; row < ROWS + HALO; ++row) xs[row] = widen(loaded[i][row]);
-        compute_line<ROWS>(xs, nullptr, ys, 0, 0, c);
-        UNROLL for (int row = 0; row < ROWS; ++row) results[row * pitch + 32 * i] = narrow(ys[row]);
+// A thread's pixels are 32 apart. Only rows `first` to `last - 1` exist.
+template <bool INTERIOR>
+DEVICE void load_rows(Loaded (*loaded)[TALL], const Element* from, int stride, int first, int last) {
+    UNROLL for (int row = -BEHIND; row < ROWS + AHEAD; ++row) {
+        const Element* start = advance(from, row, stride * sizeof(Element));
+        const bool inside = INTERIOR || (row < 0 ? row >= first : row == 0 || row < last);
+        UNROLL for (int i = 0; i < WIDTH; ++i) loaded[i][BEHIND + row] = inside ? fetch(start + 32 * i) : 0;
     }
 }
 
 // The grid is (chunks of channels, spans of pixels, images).
 extern "C" __global__ void __launch_bounds__(THREADS)
 staged(const Element* __restrict__ x, const Element* __restrict__, Element* __restrict__ y,
-       Coefficients c, int size, int stride, int span) {
+       Coefficients c, Region region, int length, int stride, int span) {
     __shared__ __align__(16) Element tile[ROWS * (SPAN + VECTOR)];
-    const Index image = (Index)blockIdx.z * size;
-    const int offset = blockIdx.y * span, pixels = min(span, stride - offset);
-    const int origin = blockIdx.x * ROWS * stride + offset;
-    // With this pitch, what is aligned in the tensor is aligned in the tile.
-    const int pitch = SPAN + (stride & (VECTOR - 1)), phase = (image + origin) & (SECTOR - 1);
+    const int channel = blockIdx.x * ROWS, last = length - channel;
+    const int offset = blockIdx.y * span, remaining = stride - offset;
+    const Index origin = (Index)blockIdx.z * (length * stride) + (channel * stride + offset);
+    // Whole planes form one run, in the tile as in the tensor. With either pitch, what is aligned in
+    // the tensor is aligned in the tile.
+    const bool whole = span == stride;
+    const int pitch = whole ? stride : SPAN + (stride & (VECTOR - 1)), phase = origin & (SECTOR - 1);
     Element* home = tile + (phase & (VECTOR - 1));
-    x += image, y += image + origin;
 
-    const int warp_start = threadIdx.x / 32 * 32 * WIDTH, pixel = warp_start + threadIdx.x % 32;
-    if (warp_start < pixels + SECTOR) {
-        if (origin + (ROWS - 2) * stride + SPAN <= size)
-            compute_tile<BEHIND + ROWS - 1>(x, origin + pixel, stride, size, home + pixel, pitch, c);
-        else
-            compute_tile<0>(x, origin + pixel, stride, size, home + pixel, pitch, c);
+    const int warp_start = threadIdx.x / 32 * 32 * WIDTH;
+    if (warp_start < min(span + SECTOR, remaining)) {
+        // The last warp moves back to stay within the plane, and drops what is not its own.
+        const int pixel = min(warp_start, remaining - 32 * WIDTH) + threadIdx.x % 32;
+        Loaded loaded[WIDTH][TALL];
+        if (channel >= BEHIND && last >= ROWS + AHEAD) load_rows<true>(loaded, x + origin + pixel, stride, 0, 0);
+        else load_rows<false>(loaded, x + origin + pixel, stride, -channel, last);
+        bool in_range = true;
+        UNROLL for (int i = 0; i < WIDTH; ++i) {
+            float xs[TALL], ys[ROWS];
+            UNROLL for (int row = 0; row < TALL; ++row) xs[row] = widen(loaded[i][row]);
+            in_range &= compute_line<ROWS>(xs, nullptr, ys, ROWS, c);
+            const int column = pixel + 32 * i;
+            UNROLL for (int row = 0; row < ROWS; ++row) {
+                const Element result = narrow(ys[row]);
+                if (column >= warp_start) home[row * pitch + column] = result;
+            }
+        }
+        NO_UNROLL for (int i = 0; !in_range && i < min(last, ROWS) * WIDTH; ++i) {
+            const int row = i / WIDTH, column = pixel + i % WIDTH * 32;
+            const Index index = origin + (row * stride + column);
+            if (column >= warp_start) redo(home[row * pitch + column], x, x, index, c, region);
+        }
     }
     __syncthreads();
 
     const int row = threadIdx.x / LANES, lane = threadIdx.x % LANES, start = row * stride;
-    if (row >= ROWS) return;
-    const int head = -(phase + start) & (SECTOR - 1);
-    const int end = min(pixels + (-(phase + start + pixels) & (SECTOR - 1)), size - origin - start);
+    const int rows = min(last, ROWS), limit = whole ? (rows - row) * stride : remaining;
+    if (row >= rows) return;
+    const bool opens = whole ? row == 0 : offset == 0;  // no other row writes its first pixels
+    const int head = -(phase + start) & (opens ? VECTOR - 1 : SECTOR - 1);
+    const int end = min(span + (-(phase + start + span) & (SECTOR - 1)), limit);
     const Element* from = home + row * pitch;
-    y += start;
+    y += origin + start;
     UNROLL for (int turn = 0; turn < SPAN; turn += LANES * VECTOR) {
         const int at = head + lane * VECTOR + turn;
         Pack<VECTOR> piece;
         if (at + VECTOR <= end) piece.load(from + at), piece.store(y + at);
     }
-    // Only an image's own ends can lie within a piece.
-    if (lane == 0 && origin + start == 0) {
-        _Pragma("unroll 1") for (int at = 0; at < head; ++at) y[at] = from[at];
-    }
-    if (lane == 1 && end > head) {
-        _Pragma("unroll 1") for (int at = end - (end - head) % VECTOR; at < end; ++at) y[at] = from[at];
+    // Only the ends of a run can lie within a piece.
+    const int tail = max(end - head, 0) & (VECTOR - 1);
+    UNROLL for (int turn = 0; turn < VECTOR - 1; turn += LANES) {
+        const int at = lane + turn;
+        if (opens && at < head) y[at] = from[at];
+        if (at < tail) y[end - 1 - at] = from[end - 1 - at];
     }
 }

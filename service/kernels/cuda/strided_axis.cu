@@ -22,12 +22,11 @@ DEVICE bool compute_chunk(const Element* __restrict__ x, const Element* __restri
     bool in_range = true;
     UNROLL for (int pixel = 0; pixel < WIDTH; ++pixel) {
         float xs[ROWS + X_HALO], gs[ROWS + HALO], ys[ROWS];
-        UNROLL for (int row = 0; row < ROWS + X_HALO; ++row) xs[row] = widen(x_rows[row].at[pixel]);
+        UNROLL for (int row = 0; row < ROWS + X_HALO; ++row) xs[row] = x_rows[row].value(pixel);
         if (GRADIENT) {
-            UNROLL for (int row = 0; row < ROWS + HALO; ++row) gs[row] = widen(g_rows[row].at[pixel]);
+            UNROLL for (int row = 0; row < ROWS + HALO; ++row) gs[row] = g_rows[row].value(pixel);
         }
-        in_range &= compute_line<ROWS>(xs, gs, ys, INTERIOR ? -HALO : first,
-                                       INTERIOR ? ROWS + HALO : last, c);
+        in_range &= compute_line<ROWS>(xs, gs, ys, INTERIOR ? ROWS : last, c);
         UNROLL for (int row = 0; row < ROWS; ++row) y_rows[row].at[pixel] = narrow(ys[row]);
     }
     UNROLL for (int row = 0; row < ROWS; ++row, y += stride)
@@ -37,7 +36,7 @@ DEVICE bool compute_chunk(const Element* __restrict__ x, const Element* __restri
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 strided_axis(const Element* __restrict__ x, const Element* __restrict__ g, Element* __restrict__ y,
-        Coefficients c, Index outer, Index length, Divisor inner, Divisor chunks) {
+        Coefficients c, Region region, Index outer, Index length, Divisor inner, Divisor chunks) {
     Index chunk, pixel;
     const Index tile = chunks.divide(blockIdx.x, chunk);
     const Index image = inner.divide((tile * THREADS + threadIdx.x) * WIDTH, pixel);
@@ -46,11 +45,13 @@ strided_axis(const Element* __restrict__ x, const Element* __restrict__ g, Eleme
     const int stride = inner.value;
     const Index origin = (image * length + at) * stride + pixel;
     const int first = -nearby(at), last = nearby(length - at);
-    x += origin, g += origin, y += origin;
-    const bool in_range = first <= -X_BEFORE && last >= ROWS + X_AFTER
-                              ? compute_chunk<true>(x, g, y, stride, first, last, c)
-                              : compute_chunk<false>(x, g, y, stride, first, last, c);
+    const bool in_range =
+        first <= -X_BEFORE && last >= ROWS + X_AFTER
+            ? compute_chunk<true>(x + origin, g + origin, y + origin, stride, first, last, c)
+            : compute_chunk<false>(x + origin, g + origin, y + origin, stride, first, last, c);
     if (in_range) return;
-    for (int i = 0; i < WIDTH; ++i)
-        redo_line(x + i, g + i, stride, y + i, stride, min(last, ROWS), at, length, c);
+    NO_UNROLL for (int i = 0; i < min(last, ROWS) * WIDTH; ++i) {
+        const Index index = origin + (Index)(i / WIDTH) * stride + i % WIDTH;
+        redo(y[index], x, g, index, c, region);
+    }
 }

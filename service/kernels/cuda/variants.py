@@ -1,6 +1,6 @@
 """Every CUDA program that can be compiled. The set is finite, and no caller's value enters one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.resources import files
 from itertools import product
@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from service.spec.data_types import DataType
 
-MAX_FUSED_WINDOW = 11
-COMPILE_OPTIONS = ("--std=c++17",)
+MAX_FUSED_WINDOW = 16
+GENERAL_ROWS = 8
+COMPILE_OPTIONS = ("--std=c++17", "-default-device")  # older NVRTCs need it for generic lambdas
 
 
 class Variant(NamedTuple):
@@ -27,6 +28,15 @@ class Variant(NamedTuple):
     gathered: bool = False
     needs_float64: bool = False
     squares: bool = False
+    # Which axes of an (outer, depth, height, width) tensor the window covers, if it may be several.
+    over_depth: bool = False
+    over_height: bool = False
+    over_width: bool = False
+
+    @property
+    def halo(self) -> int:
+        """The neighbours that a result needs along one axis. A gradient reaches twice as far."""
+        return (self.behind + self.ahead) * (2 if self.gradient else 1)
 
     def source(self) -> str:
         constants: list[tuple[str, int]] = [
@@ -57,11 +67,14 @@ def strided_axis(
     behind: int,
     ahead: int,
     packed: bool,
+    length: int,
     needs_float64: bool = False,
 ) -> Variant:
     # The gradient has no registers to spare for a second pixel, nor float64 for more rows.
     width = 2 if packed and not gradient else 1
     rows = 16 if gradient or (behind + ahead > 4 and not needs_float64) else 8
+    if length <= 8:  # such as the three channels of an image
+        rows = 4 if length <= 4 else 8
     return Variant(
         "strided_axis",
         data_type,
@@ -106,34 +119,55 @@ def contiguous_axis(
 
 def planes(data_type: DataType, behind: int, ahead: int, ragged: bool, narrow: bool) -> Variant:
     variant = Variant("planes", data_type, False, behind, ahead, width=2, ragged=ragged)
+    variant = variant._replace(over_height=True, over_width=True)
     if data_type.itemsize == 2:
         return variant._replace(rows=8, gathered=narrow)
     return variant._replace(threads=64, rows=16)
 
 
+def sliding(
+    data_type: DataType, gradient: bool, behind: int, ahead: int, windowed: Sequence[bool]
+) -> list[Variant]:
+    """`windowed` says which of the depth, the height and the width the window covers."""
+    depth, height, width = windowed
+    variant = Variant("sliding", data_type, gradient, behind, ahead)
+    variant = variant._replace(over_depth=depth, over_height=height, over_width=width)
+    if height and width:  # which block wastes least on its halo depends on the plane
+        shapes = [(256, 4), (512, 4), (1024, 4)]
+    elif height:
+        shapes = [(512, 4) if gradient and behind + ahead <= 2 else (256, 8)]
+    else:
+        shapes = [(128, 4 if depth and behind + ahead > 5 else 8)]
+    return [variant._replace(threads=threads, rows=rows) for threads, rows in shapes]
+
+
 def general(data_type: DataType, gradient: bool, needs_float64: bool, squares: bool) -> Variant:
-    return Variant(
-        "general", data_type, gradient, rows=8, needs_float64=needs_float64, squares=squares
-    )
+    variant = Variant("general", data_type, gradient, rows=GENERAL_ROWS)
+    return variant._replace(needs_float64=needs_float64, squares=squares)
 
 
 def all_variants() -> Iterator[Variant]:
+    """Some come more than once."""
     both = (False, True)
     windows = [
         (behind, ahead)
         for behind, ahead in product(range(MAX_FUSED_WINDOW), repeat=2)
         if abs(behind - ahead) <= 1 and 0 < behind + ahead < MAX_FUSED_WINDOW
     ]
-    for data_type, (behind, ahead) in product(DataType, windows):
-        yield from staged(data_type, behind, ahead)
-        yield from (
-            contiguous_axis(data_type, False, behind, ahead, *flags)
-            for flags in product(both, both)
-        )
-        yield from (
-            strided_axis(data_type, False, behind, ahead, *flags) for flags in product(both, both)
-        )
-        yield from (planes(data_type, behind, ahead, *flags) for flags in product(both, both))
-        yield contiguous_axis(data_type, True, behind, ahead, ragged=False)
-        yield strided_axis(data_type, True, behind, ahead, packed=False)
+    # Float64 is fused only for the forward operator along one axis.
+    directions = [(False, False), (False, True), (True, False)]
+    axes = [(False, False, True), (True, False, True), (True, True, False), (True, True, True)]
+    for data_type, window in product(DataType, windows):
+        yield from staged(data_type, *window)
+        yield from (planes(data_type, *window, *flags) for flags in product(both, both))
+        for (gradient, float64), flag in product(directions, both):
+            yield contiguous_axis(data_type, gradient, *window, flag, float64)
+            for length in (4, 8, 16):
+                if length > max(window):
+                    yield strided_axis(data_type, gradient, *window, flag, length, float64)
+        for gradient, windowed in product(both, axes):
+            yield from sliding(data_type, gradient, *window, windowed)
+    for data_type, (gradient, float64) in product(DataType, directions):  # a window of one element
+        yield contiguous_axis(data_type, gradient, 0, 0, True, float64)
+        yield from sliding(data_type, gradient, 0, 0, (False, False, False))
     yield from (general(*flags) for flags in product(DataType, both, both, both))

@@ -1,4 +1,5 @@
-// The operator on a short line of values in registers, shared by the fused kernels.
+// What the fused kernels share: the operator on a short line of values in registers, and the
+// float64 fallback for single elements.
 // Every sum adds only the values of its own window, so an outlier cannot spread.
 
 constexpr int HALO = BEHIND + AHEAD;
@@ -8,82 +9,108 @@ constexpr int X_AFTER = GRADIENT ? HALO : AHEAD;
 constexpr int X_HALO = X_BEFORE + X_AFTER;
 constexpr int G_BEFORE = AHEAD;
 
-// sums[i] = terms[i] + ... + terms[i + HALO]. Two neighbouring windows share all but their ends,
-// and the pairs within that are shared with the next two.
-template <int COUNT> DEVICE void window_sums(const Sum* terms, Sum* sums) {
-    UNROLL for (int i = 0; i < COUNT; i += 2) {
-        Sum common = HALO % 2 ? terms[i + HALO] : terms[i + HALO - 1] + terms[i + HALO];
-        UNROLL for (int k = 1; k < HALO - 1; k += 2) common += terms[i + k] + terms[i + k + 1];
-        sums[i] = common + terms[i];
-        if (i + 1 < COUNT) sums[i + 1] = common + terms[i + HALO + 1];
-    }
+// A sum of values, or of their squares. Left to itself, the compiler would fuse the products of
+// some sums and not of others, and a result would depend on which thread computes it.
+template <bool SQUARED> DEVICE Sum begin_sum(float value) {
+    return !SQUARED ? value : NEEDS_FLOAT64 ? to_sum(value) * to_sum(value) : __fmul_rn(value, value);
 }
 
-template <int COUNT> DEVICE void square_sums(const float* x, Sum* sums) {
-    Sum squares[COUNT + HALO];
-    UNROLL for (int i = 0; i < COUNT + HALO; ++i) squares[i] = to_sum(x[i]) * to_sum(x[i]);
-    window_sums<COUNT>(squares, sums);
+template <bool SQUARED> DEVICE Sum add_to(Sum sum, float value) {
+    return SQUARED ? fma(to_sum(value), to_sum(value), sum) : sum + value;
 }
 
-#if GRADIENT
-// One element in float64. x and g point at it, and it is number `at` of `length` on its axis.
-__device__ __noinline__ float wide_gradient(const Element* x, const Element* g, Index stride,
-                                            Index at, Index length, double scale, double bias,
-                                            double beta) {
-    double result = 0, terms = 0;
-    _Pragma("unroll 1") for (int j = -AHEAD; j <= BEHIND; ++j) {
-        if (at + j < 0 || at + j >= length) continue;
-        double sum = 0;
-        _Pragma("unroll 1") for (int k = j - BEHIND; k <= j + AHEAD; ++k) {
-            const double value = at + k >= 0 && at + k < length ? widen(x[k * stride]) : 0.0f;
-            sum += value * value;
+// sums[i] = terms[i] + ... + terms[i + LENGTH - 1], from the sums of half as many.
+template <int COUNT, int LENGTH> DEVICE void sums_by_halves(const Sum* terms, Sum* sums) {
+    if constexpr (LENGTH == 1) {
+        UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = terms[i];
+    } else {
+        Sum halves[COUNT + LENGTH / 2];
+        sums_by_halves<COUNT + LENGTH / 2, LENGTH / 2>(terms, halves);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+            sums[i] = halves[i] + halves[i + LENGTH / 2];
+            if (LENGTH % 2) sums[i] += terms[i + LENGTH - 1];
         }
-        const double d = bias + scale * sum;
-        const double lead = widen(g[j * stride]) * exp2(-beta * log2(d));
-        if (j == 0) result = lead;
-        terms += lead * widen(x[j * stride]) / d;
     }
-    return result - 2 * scale * beta * widen(x[0]) * terms;
 }
 
-// x starts X_BEFORE and g starts G_BEFORE ahead of y. Outputs `first` to `last - 1` lie on the axis.
-// Returns false if a term may have left float32's range; wide_gradient then has the answer.
-template <int COUNT>
-DEVICE bool compute_line(const float* x, const float* g, float* y, int first, int last,
-                         const Coefficients& c) {
-    float sums[COUNT + HALO], d[COUNT + HALO], leads[COUNT + HALO], terms[COUNT + HALO];
-    square_sums<COUNT + HALO>(x, sums);
-    UNROLL for (int j = 0; j < COUNT + HALO; ++j) {
-        const bool inside = j - G_BEFORE >= first && j - G_BEFORE < last;
-        d[j] = inside ? fmaf(c.scale, sums[j], c.bias) : 1.0f;
+// sums[i] covers values[i] to values[i + REACH]. Two neighbouring windows share all but their ends,
+// and that is a window over pairs. So the order of the additions depends on whether i is even, and
+// every kernel starts its lines at even indices.
+template <int COUNT, bool SQUARED, int REACH = HALO> DEVICE void window_sums(const float* values, Sum* sums) {
+    constexpr int TWOS = (COUNT + 1) / 2, PAIRS = REACH / 2;
+    Sum common[TWOS];
+    if constexpr (PAIRS > 0) {
+        Sum pairs[TWOS + PAIRS - 1];
+        UNROLL for (int i = 0; i < TWOS + PAIRS - 1; ++i)
+            pairs[i] = add_to<SQUARED>(begin_sum<SQUARED>(values[2 * i + 1]), values[2 * i + 2]);
+        sums_by_halves<TWOS, PAIRS>(pairs, common);
     }
-    const float largest_log = divide_by_powers<COUNT + HALO>(g, d, leads, c.beta);
-    float largest_term = 0;
-    UNROLL for (int j = 0; j < COUNT + HALO; ++j) {
-        terms[j] = leads[j] * __fdividef(x[j + BEHIND], d[j]);
-        largest_term = fmaxf(largest_term, fabsf(terms[j]));
+    UNROLL for (int i = 0; i < (REACH % 2 ? TWOS : 0); ++i)
+        common[i] = PAIRS ? add_to<SQUARED>(common[i], values[2 * i + REACH]) : begin_sum<SQUARED>(values[2 * i + 1]);
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+        const float end = values[i % 2 ? i + REACH : i];
+        sums[i] = REACH ? add_to<SQUARED>(common[i / 2], end) : begin_sum<SQUARED>(end);
     }
-    window_sums<COUNT>(terms, sums);
-    UNROLL for (int i = 0; i < COUNT; ++i)
-        y[i] = fmaf(-c.slope * x[i + X_BEFORE], sums[i], leads[i + G_BEFORE]);
-    return largest_log * (fabsf(c.beta) + 1) < 60.0f && largest_term < 1e36f;
 }
-#else
-template <int COUNT>
-DEVICE bool compute_line(const float* x, const float*, float* y, int, int, const Coefficients& c) {
-    Sum sums[COUNT];
-    square_sums<COUNT>(x, sums);
-    normalise<COUNT>(x + X_BEFORE, sums, y, c);
-    return true;
-}
-#endif
 
-// Writes `count` outputs again where compute_line declined them.
-DEVICE void redo_line(const Element* x, const Element* g, Index stride, Element* y, Index y_stride,
-                      int count, Index at, Index length, const Coefficients& c) {
+// x starts X_BEFORE and g starts G_BEFORE ahead of y, and both are 0 beyond the axis.
+// Returns false if any of the first `count` outputs needs `redo`.
+template <int COUNT>
+DEVICE bool compute_line(const float* x, const float* g, float* y, int count, const Coefficients& c) {
 #if GRADIENT
-    _Pragma("unroll 1") for (int i = 0; i < count; ++i)
-        y[i * y_stride] = narrow(wide_gradient(x + i * stride, g + i * stride, stride, at + i,
-                                               length, c.wide_scale, c.wide_bias, c.beta));
+    float sums[COUNT + HALO], leads[COUNT + HALO], terms[COUNT + HALO];
+    window_sums<COUNT + HALO, true>(x, sums);
+    gradient_terms<COUNT + HALO>(x + BEHIND, g, sums, leads, terms, c);
+    window_sums<COUNT, false>(terms, sums);
+    return gradient_results<COUNT>(x + X_BEFORE, leads + G_BEFORE, sums, y, count, c);
+#else
+    Sum sums[COUNT];
+    window_sums<COUNT, true>(x, sums);
+    return normalise<COUNT>(x + X_BEFORE, sums, y, count, c);
 #endif
+}
+
+// The axes that the window covers, slowest first.
+struct Region {
+    Divisor strides[3], lengths[3];
+};
+
+// The sum of term(j) over the elements j from BEFORE behind `index` to AFTER ahead on every axis.
+template <int BEFORE, int AFTER, int AXIS = 0, typename Term>
+DEVICE double region_sum(Index index, const Region& region, Term term) {
+    if constexpr (AXIS == max_of(1, OVER_DEPTH + OVER_HEIGHT + OVER_WIDTH)) {
+        return term(index);
+    } else {
+        const Divisor &stride = region.strides[AXIS], &length = region.lengths[AXIS];
+        Index at;
+        length.divide(stride.divide(index, at), at);
+        const int last = min(nearby(length.value - 1 - at), AFTER);
+        double sum = 0;
+        NO_UNROLL for (int k = -min(nearby(at), BEFORE); k <= last; ++k)
+            sum += region_sum<BEFORE, AFTER, AXIS + 1>(index + k * stride.value, region, term);
+        return sum;
+    }
+}
+
+// Computes the `result` of element `index` again in float64, if float32 was not enough for it.
+DEVICE void redo(Element& result, const Element* x, const Element* g, Index index, const Coefficients& c,
+                 const Region& region) {
+    if (MARKED && is_finite(widen(result))) return;
+    const float centre = widen(x[index]);
+    if (isnan(centre) || (GRADIENT && isnan(widen(g[index])))) return;  // no precision would help
+    const auto squares_around = [&](Index j) {
+        return region_sum<BEHIND, AHEAD>(j, region, [&](Index k) { return (double)widen(x[k]) * widen(x[k]); });
+    };
+#if GRADIENT
+    const double wide = region_sum<AHEAD, BEHIND>(index, region, [&](Index j) {
+        const double d = fma(c.wide_scale, squares_around(j), c.wide_bias), power = wide_power(d, c.exponent);
+        const double term = wide_term(widen(x[j]), widen(g[j]), d, power);
+        return (j == index ? widen(g[j]) * power : 0) + 2 * c.wide_scale * c.exponent * centre * term;
+    });
+#else
+    const double sum = squares_around(index);
+    if (float32_sufficed(result, sum, c)) return;
+    const double wide = centre * wide_power(fma(c.wide_scale, sum, c.wide_bias), c.exponent);
+#endif
+    result = narrow(to_float(wide));
 }
