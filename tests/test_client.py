@@ -14,6 +14,7 @@ import pytest
 from service import AsyncClient, Client, errors, presets
 from service.client import base, calls
 from tests import oracle, requests
+from tests.cases import quick_and_slow
 from tests.samples import REGIONS, STRONG, channels_last, photograph_activations, tensor
 from tests.servers import free_port
 
@@ -43,9 +44,9 @@ def test_real_activations(server, call, encoding):
 
 
 @encodings
-@pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
+@pytest.mark.parametrize("region", quick_and_slow(["channels"], ["spatial", "volume"]))
 def test_any_layout_and_type(server, call, encoding, region):
-    options = STRONG | region | {"even_window": "BEHIND"}
+    options = STRONG | REGIONS[region] | {"even_window": "BEHIND"}
     broadcast = np.broadcast_to(X[:1], X.shape)
     for x in (
         channels_last(X),

@@ -107,6 +107,7 @@ def test_the_async_client(server):
     assert (len(both), names(server), any(map(exists, both))) == (2, set(), False)
 
 
+@pytest.mark.slow
 def test_a_restart_of_the_server_is_not_noticed_and_a_large_batch_is_split():
     port = free_port()
     settings = {"port": port, "backend": "numpy", "shared_memory": True}

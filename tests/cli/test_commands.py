@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests import oracle, requests
+from tests.cases import quick_and_slow
 from tests.conftest import has_gpu
 from tests.samples import STRONG, tensor
 from tests.servers import LRN, ROOT, clean_environment, free_port
@@ -22,7 +23,9 @@ def where(request):
     return "" if request.param == "in process" else f"--url {request.getfixturevalue('server').url}"
 
 
-@pytest.mark.parametrize("x", [X, np.asfortranarray(X), X.astype(">f2")], ids=["C", "F", "big"])
+@pytest.mark.parametrize(
+    "x", quick_and_slow([X, np.asfortranarray(X)], [X.astype(">f2")]), ids=["C", "F", "big"]
+)
 def test_run_on_npy(cli, where, x):
     np.save("x.npy", x)
     assert cli(f"run x.npy -o y.npy {FLAGS} --no-cross-channel {where}") == (0, "")
@@ -154,6 +157,7 @@ def test_a_missing_extra_is_named(cli, monkeypatch, package, line, extra):
     assert (code, f"install the extra `{extra}`" in printed) == (1, True), printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "code", "words"),
     [

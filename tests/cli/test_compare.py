@@ -160,6 +160,7 @@ def test_indices_are_in_nchw_order_whatever_the_layouts(cli):
     assert (result["mismatches"], result["worst"]["index"]) == (1, [1, 40, 2, 3])
 
 
+@pytest.mark.slow
 def test_the_plot_colours_only_what_is_wrong(cli):
     from matplotlib.image import imread
 

@@ -71,6 +71,7 @@ def test_tensorflows_layout_radius_and_alpha(cli, dtype):
     )
 
 
+@pytest.mark.slow
 def test_a_real_output_of_onnx_runtime(cli):
     x = photograph_activations(1)
     code, text, found = identify(cli, x, peers.onnx_runtime(5)(x))
@@ -94,6 +95,7 @@ def test_it_says_when_the_data_cannot_tell(cli, x, flags):
     assert (code, "Match" in text) == (4, False), text
 
 
+@pytest.mark.slow
 def test_it_says_when_nothing_fits(cli):
     spoiled = oracle.lrn(X, 5, alpha=1)
     spoiled[-1, -1, -1, -1] *= 1.01
@@ -103,6 +105,7 @@ def test_it_says_when_nothing_fits(cli):
         assert text.endswith("lrn compare x.npy y.npy --size 5\n")
 
 
+@pytest.mark.slow
 def test_a_wrong_belief_is_pointed_out(cli):
     code, text, found = identify(cli, X, oracle.lrn(X, 5, alpha=1, bias=2), "--size 5 --bias 1")
     assert (code, "Without your values" in text, found["Bias"]) == (3, True, 2)
@@ -160,6 +163,7 @@ def test_raw_bytes(cli):
         )
 
 
+@pytest.mark.slow
 def test_a_bfloat16_result_fits_by_its_type_or_with_a_tolerance(cli):
     x = SMALL.astype(ml_dtypes.bfloat16)
     y = oracle.lrn(x, 3, alpha=0.5, bias=2).astype(x.dtype)

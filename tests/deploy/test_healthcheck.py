@@ -28,6 +28,7 @@ def test_it_needs_no_key_and_fails_while_the_server_drains():
     assert said.startswith("not ready: 503")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mutual", [False, True], ids=["tls", "mutual-tls"])
 def test_it_follows_the_tls_settings(tmp_path, mutual):
     authority = trustme.CA()

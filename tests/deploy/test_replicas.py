@@ -17,7 +17,7 @@ from tests.samples import STRONG, tensor
 from tests.servers import ROOT, free_port, running_server, wait_until
 
 NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
-pytestmark = pytest.mark.skipif(not NGINX, reason="nginx is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not NGINX, reason="nginx is not installed")]
 
 SETTINGS = {"backend": "numpy", "access_log": True, "log_format": "json", "max_body_bytes": "16MiB"}
 CALLERS, MOST_CALLS = 2, 20_000

@@ -140,6 +140,7 @@ def test_the_gradient_needs_matching_tensors():
         lrn_grad(X, X.astype(np.float16), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["numpy", "numba"])
 @pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
 @pytest.mark.parametrize("size", [5, 101])

@@ -40,10 +40,8 @@ def assert_compiles(variants, architecture):
         assert {each: log for each, log in zip(variants, logs, strict=True) if log} == {}
 
 
-@every_file
-def test_each_file_compiles_for_every_type_and_direction(file):
-    chosen = {(each.data_type, each.gradient): each for each in BY_WINDOW if each.file == file}
-    assert_compiles(list(chosen.values()), "sm_90")
+def test_each_file_compiles():
+    assert_compiles(list({each.file: each for each in BY_WINDOW[::-1]}.values()), "sm_90")
 
 
 @pytest.mark.slow
@@ -58,6 +56,7 @@ def test_a_compile_error_would_show():
     assert "undefined" in compile_log("__global__ void broken() { missing = 1; }", "sm_90")
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(
     shape=st.tuples(*[st.integers(1, 12) | st.integers(1, 300)] * 4),
@@ -82,6 +81,7 @@ def test_no_request_needs_a_kernel_outside_the_finite_set(shape, order, paramete
     assert set(needed) <= VARIANTS
 
 
+@pytest.mark.slow
 def test_the_sanitizers_cases_reach_every_kind_of_kernel():
     assert set(cases_by_kind()) == set(map(kind, VARIANTS))
 

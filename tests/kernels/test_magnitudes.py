@@ -8,7 +8,7 @@ import pytest
 
 from service.kernels import lrn, lrn_grad
 from tests import oracle
-from tests.kernels.cases import every_region, every_type
+from tests.cases import every_region, every_type, quick_and_slow
 from tests.samples import DTYPES, REGIONS, channels_last
 
 
@@ -36,7 +36,7 @@ def any_options(rng):
 
 @every_type
 @every_region
-@pytest.mark.parametrize("size", [2, 3, 5, 19])
+@pytest.mark.parametrize("size", quick_and_slow([5], [2, 3, 19]))
 def test_magnitudes_from_the_whole_range(backend, dtype, region, size):
     rng = np.random.default_rng([size, DTYPES.index(dtype), list(REGIONS.values()).index(region)])
     subnormal = backend != "cuda" or dtype == np.float16  # a GPU takes float32's for zero
@@ -74,7 +74,7 @@ def test_known_answers_at_the_ends_of_the_range(backend, x, g, options, first):
 
 
 @every_region
-@pytest.mark.parametrize("size", [3, 19, 999])
+@pytest.mark.parametrize("size", quick_and_slow([19], [3, 999]))
 def test_a_sum_overflows_though_no_square_does(backend, region, size):
     x = np.full((1, 12, 12, 12), 1.5e19, np.float32)
     oracle.check(lrn(x, size, backend=backend, **region), x, size, **region)

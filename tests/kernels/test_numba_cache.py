@@ -109,6 +109,7 @@ def test_every_source_file_counts(tmp_path, monkeypatch):
     assert len(set(stamps)) == len(stamps) > 4
 
 
+@pytest.mark.slow
 def test_another_process_loads_what_this_one_compiled():
     plan = make_plan(Parameters(3), (1, 3, 8, 8), (0, 1, 2, 3), DataType.FLOAT32, False)
     choose("numba").backend.compile(plan)

@@ -17,7 +17,7 @@ from service.kernels.plan import make_plan
 from service.spec.data_types import DataType, data_type_of
 from service.spec.parameters import Parameters
 from tests import oracle
-from tests.kernels.cases import every_region, every_type
+from tests.cases import every_region, every_type
 from tests.samples import REGIONS, STRONG, tensor
 from tests.servers import ROOT
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from service.kernels import lrn, lrn_grad
 from tests import oracle
-from tests.kernels.cases import every_region, every_type, quick_and_slow
+from tests.cases import every_region, every_type, quick_and_slow
 from tests.samples import DTYPES, REGIONS, STRONG, channels_last, tensor
 
 every_layout = pytest.mark.parametrize("arrange", [np.asarray, channels_last], ids=["nchw", "nhwc"])
@@ -192,6 +192,7 @@ def test_float16_is_computed_in_float32(backend, region, arrange, value):
     check_both(backend, x, 5, alpha=1, beta=0.5, bias=0, **region)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_every_16_bit_value(backend, dtype):
     x = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(1, 1, 256, 256)

@@ -13,6 +13,7 @@ import pytest
 
 from service.machine import raise_file_limit
 from tests import oracle, requests
+from tests.cases import quick_and_slow
 from tests.requests import assert_problem, head, read_reply
 from tests.samples import STRONG, tensor
 from tests.servers import repeating, running_server, wait_until
@@ -58,7 +59,7 @@ def tight():
         yield server
 
 
-@pytest.mark.parametrize("way", ["chunked", "gzip", "utf-16", "short numbers"])
+@pytest.mark.parametrize("way", quick_and_slow(["chunked"], ["gzip", "utf-16", "short numbers"]))
 def test_a_burst_whose_sizes_are_unknown_is_all_served(tight, way):
     x, form = tensor((1, 16, 200, 200)), "base64"
     if way == "short numbers":  # they need more than their length suggests
@@ -93,6 +94,7 @@ def test_a_stalled_chunked_upload_does_not_hold_up_another(tight):
         assert response.status_code == 200
 
 
+@pytest.mark.slow
 def test_the_spool_has_a_limit():
     large, x = tensor((1, 12, 500, 500)), tensor((1, 16, 200, 200))
     request = requests.encode("base64", x)
@@ -125,6 +127,7 @@ def is_open(connection):
         return True
 
 
+@pytest.mark.slow
 def test_beyond_max_connections_the_oldest_idle_ones_make_room():
     large = tensor((1, 8, 200, 200))
     with running_server(backend="numpy", max_connections=6) as server, ExitStack() as stack:

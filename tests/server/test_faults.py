@@ -47,6 +47,7 @@ def test_a_bug_fails_one_request_and_is_logged(tmp_path):
         server.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_a_running_kernel_does_not_delay_the_exit_past_the_shutdown_timeout(tmp_path):
     with (
         running_server(

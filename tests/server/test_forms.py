@@ -26,7 +26,7 @@ def check(server, form, x=X, **changes):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("shape", [(1, 3, 1, 1), (2, 31, 55, 55)])
 def test_every_form(server, form, dtype, shape):
     x, g = tensor(shape, dtype), tensor(shape, dtype, seed=1)

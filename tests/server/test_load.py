@@ -60,6 +60,7 @@ def test_a_flood_of_large_uploads():
         server.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_slow_readers_get_their_own_bytes(server):
     def call(seed):
         x = tensor((1, 8, 400, 400), seed=seed)
@@ -90,6 +91,7 @@ def impatient():
 LARGE = tensor((1, 20, 500, 500))  # one such request fits in 64 MiB, and two do not
 
 
+@pytest.mark.slow
 def test_headers_have_a_deadline_and_a_size(impatient):
     with impatient.connect() as silent, impatient.connect() as slow, impatient.connect() as long:
         slow.sendall(b"POST /lrn HTTP/1.1\r\nHost:")
@@ -146,6 +148,7 @@ def crowded():
         yield server
 
 
+@pytest.mark.slow
 def test_a_client_that_closes_after_one_request_gets_the_status_too(crowded):
     headers = requests.binary_headers(requests.descriptor(LARGE))
     request = urllib.request.Request(crowded.url + "/lrn", LARGE.tobytes(), headers)
@@ -163,6 +166,7 @@ def test_a_refusal_comes_before_the_body_is_asked_for(crowded):
                 assert connection.recv(12) == b"HTTP/1.1 " + status
 
 
+@pytest.mark.slow
 def test_expansion_is_counted(crowded, small_server):
     broadcast = {"Sizes": [1, 16, 1024, 1024], "Strides": [0, 0, 0, 0]}
     body = {"descriptor": {"InputTensor": broadcast, "LocalSize": 3}, "input": "AAAAAA=="}
@@ -215,6 +219,7 @@ def test_memory_is_flat_after_a_soak():
         wait_until(lambda: server.metric("lrn_idle_buffer_bytes") == 0)
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_what_is_in_flight():
     x = tensor((1, 8, 100, 100))
     with (

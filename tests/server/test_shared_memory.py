@@ -291,6 +291,7 @@ def test_a_file_that_has_shrunk_is_refused(strict):
         assert_problem(post(strict, input=region.at(8192)), 422, "shrunk to 10")
 
 
+@pytest.mark.slow
 def test_regions_are_capped_and_nothing_leaks(strict):
     process = psutil.Process(strict.process.pid)
     with shared_file(2 << 20) as (path, _):

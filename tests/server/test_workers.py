@@ -85,6 +85,7 @@ def test_budgets_are_totals_metrics_add_up_and_a_dead_worker_is_replaced():
         assert server.metric(served) >= 2
 
 
+@pytest.mark.slow
 def test_sigterm_drains_every_worker(tmp_path):
     with running_server(
         FAULTY, backend="numpy", workers=2, test_hold=tmp_path, ready=True
@@ -104,6 +105,7 @@ def test_sigterm_drains_every_worker(tmp_path):
         assert not any(map(is_running, workers))
 
 
+@pytest.mark.slow
 def test_only_a_crowded_worker_hands_a_connection_over():
     with running_server(backend="numpy", workers=2, ready=True) as server:
         worker = workers_of(server)[0]
@@ -117,6 +119,7 @@ def test_only_a_crowded_worker_hands_a_connection_over():
             assert (status, headers["Connection"], len(body)) == (200, "close", X.nbytes)
 
 
+@pytest.mark.slow
 def test_no_worker_outlives_a_killed_parent(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     with running_server(backend="numpy", workers=2, ready=True) as server:
@@ -127,7 +130,7 @@ def test_no_worker_outlives_a_killed_parent(tmp_path, monkeypatch):
     assert not list(tmp_path.glob("lrn-*"))
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_unix_socket(tmp_path, workers):
     path = tmp_path / "s"
     with socket.socket(socket.AF_UNIX) as stale:
@@ -154,6 +157,7 @@ def test_a_unix_socket(tmp_path, workers):
     assert not path.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "code", "words"),
     [

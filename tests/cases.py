@@ -1,4 +1,4 @@
-"""Parameter lists that the kernels' tests share."""
+"""Parameter lists that the tests share."""
 
 import pytest
 
