@@ -33,7 +33,7 @@ from service.spec.descriptor import Descriptor
 T = TypeVar("T")
 
 # Under `auto`, smaller tensors stay on the CPU, where a whole request measures faster.
-MIN_GPU_ELEMENTS, MIN_SHARED_GPU_ELEMENTS = 200_000, 2_000_000
+MIN_GPU_ELEMENTS, MIN_SHARED_GPU_ELEMENTS = 200_000, 1_000_000
 # Work is sorted by these sizes into thread pools, so that short work never waits behind long work.
 _POOL_BYTES = (256 << 10, 16 << 20, math.inf)
 _IDLE_BUFFER_SECONDS = 10
