@@ -1,6 +1,6 @@
 """The PyTorch layer and the cost of one call, beside PyTorch's own LRN, torch.compile and cuDNN.
 
-python -m benchmarks.layer [--device cpu] [--only calls layer types alexnet compiled]
+python -m benchmarks.layer [--device cpu] [--only calls layer alexnet compiled]
 """
 
 import copy
@@ -17,7 +17,7 @@ from torch import nn
 import service.torch
 from benchmarks.common import LAYERS, Report, argument_parser, label, processor, verify_peer
 from benchmarks.cudnn import CudnnLayer
-from service.kernels import lrn, lrn_grad
+from service.kernels import lrn
 
 SIZE, ALPHA, BETA, K = 5, 1e-4, 0.75, 1.0
 ROUNDS = 9
@@ -95,24 +95,6 @@ def layer(report: Report, device: str) -> None:
         x = activations(batch, device)
         times = time_layers({"Ours": partial(ours, x)} | peers(x), x, device)
         report.add("The layer in inference, µs", {"Input": label(x.shape)} | times)
-
-
-def types(report: Report, device: str) -> None:
-    """The two 16-bit types, at a size where the kernel's time hides the call's."""
-    values = activations(BATCHES[device], device)
-    for name, order in (("NCHW", torch.contiguous_format), ("NHWC", torch.channels_last)):
-        tensors = {
-            kind: values.to(getattr(torch, kind), memory_format=order)
-            for kind in ("float16", "bfloat16")
-        }
-        for direction, function, count in (("Forward", lrn, 1), ("Gradient", lrn_grad, 2)):
-            rivals: dict[str, Work] = {
-                kind: partial(function, *(x.clone() for _ in range(count)), SIZE)
-                for kind, x in tensors.items()
-            }
-            times = wall_times(rivals, device, 100 if device == "cuda" else 3)
-            row = {kind: 1e6 * seconds for kind, seconds in times.items()}
-            report.add(f"{label(values.shape)}, µs", {"Call": f"{direction}, {name}"} | row)
 
 
 def alexnet_with(norm: Callable[[], nn.Module]) -> nn.Module:
@@ -206,7 +188,6 @@ def time_steps(models: Mapping[str, nn.Module], images: Any, training: bool) -> 
 SECTIONS = {
     "calls": calls,
     "layer": layer,
-    "types": types,
     "alexnet": alexnet,
     "compiled": partial(alexnet, whole_model_compiled=True),
 }
