@@ -23,6 +23,7 @@ from service.core.settings import Settings
 from service.core.workers import ALONE, WorkerGroup
 from service.errors import BackendUnavailableError
 from service.machine import raise_file_limit
+from service.web.burst_server import BurstServer
 from service.web.connection_limits import ConnectionLimits
 from service.web.uvicorn_protocol import BufferedHttpProtocol
 
@@ -49,7 +50,7 @@ def serve(settings: Settings) -> None:
 def _run(settings: Settings) -> None:
     if settings.workers == 1:
         config = _config(settings, ALONE)
-        uvicorn.Server(config).run([_bind(config)] if config.uds else None)
+        BurstServer(config).run([_bind(config)] if config.uds else None)
     else:
         config = _config(settings, _at_exit.enter_context(supervisor.group(settings.workers)))
         _check_tls(config)

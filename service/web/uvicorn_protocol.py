@@ -30,6 +30,7 @@ MAX_HEADER_FIELDS = 1000  # each takes the event loop a microsecond
 _SMALL_READ_BYTES = 32 << 10
 _FIELD_BYTES = 128  # the Python objects of one parsed header
 _PROGRESS_SECONDS = 0.1
+_LONG_HEADER_PAUSE_SECONDS = 0.25
 _LINGER_SECONDS = 2
 _NO_TARGET = memoryview(b"")
 _read_buffer = memoryview(bytearray(256 << 10))  # shared: each read is copied out at once
@@ -95,6 +96,14 @@ class _Connection(HttpToolsProtocol):
             self._unparsed += _read_buffer[:count]
             self._parse()
         self._count_against_limits()
+        if self._in_headers and self._framing_bytes >= _SMALL_READ_BYTES and not self.lost:
+            # Headers this long are rare, and a flood of them would keep new clients waiting.
+            self.flow.pause_reading()
+            self.loop.call_later(_LONG_HEADER_PAUSE_SECONDS, self._resume_reading)
+
+    def _resume_reading(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _parse(self) -> None:
         """Parse up to the end of the current request. A pipelined one waits for the reply."""
@@ -303,5 +312,7 @@ def _next_blank_line(data: bytes, start: int) -> int:
     """The next place where a request's headers or its chunked body can end."""
     if start < 3 and (found := data.find(b"\n", start, 3)) >= 0:
         return found + 1  # the blank line may have begun in the last read
-    found = data.find(b"\r\n\r\n", max(0, start - 2))
+    start = max(0, start - 2)
+    first = data.find(b"\r", start)  # a search for one byte crosses a long header far faster
+    found = first if first < 0 else data.find(b"\r\n\r\n", first)
     return len(data) if found < 0 else found + 4

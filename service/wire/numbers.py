@@ -50,8 +50,11 @@ def _pieces(name: str, text: memoryview) -> Iterator[bytes]:
     """The text cut at commas, which are dropped."""
     start = 0
     while len(text) - start > PIECE_BYTES:
-        piece, comma, _ = bytes(text[start : start + PIECE_BYTES]).rpartition(b",")
-        if not comma or not piece.strip(b"[]" + _WHITESPACE):
+        ahead = bytes(text[start : start + PIECE_BYTES])
+        # Parsing holds the GIL, and numbers are slow to parse, so their pieces are shorter.
+        cut = ahead.find(b",", PIECE_BYTES // 8)
+        piece = ahead[: cut if cut > 0 else max(ahead.rfind(b","), 0)]
+        if not piece.strip(b"[]" + _WHITESPACE):
             raise MalformedRequestError(f"{name}: expected numbers with commas between them")
         yield piece
         start += len(piece) + 1

@@ -36,13 +36,13 @@ def status_of(server, request, seconds):
 
 
 @contextmanager
-def promises_kept(server, budget):
-    """Probes within 1 s, small requests within 0.5 s, and memory within 1.25 times the budget."""
-    before = server.memory()
+def promises_kept(server, budget, small_seconds=0.5):
+    """Probes within 1 s, small requests in time, and memory within 1.25 times the budget."""
+    before, small = server.memory(), head(SMALL) + SMALL.tobytes()
     with (
         repeating(server.memory) as memory,
         repeating(lambda: status_of(server, PROBE, 1)) as probes,
-        repeating(lambda: status_of(server, head(SMALL) + SMALL.tobytes(), 0.5)) as smalls,
+        repeating(lambda: status_of(server, small, small_seconds)) as smalls,
     ):
         yield
     print(f"grew by {(max(memory) - before) / budget:.2f} times the budget")
@@ -119,6 +119,10 @@ def test_slow_uploads_of_every_size_leave_room_for_a_small_request(tight):
     wait_until(lambda: tight.metric("lrn_queue_length") == 0)
 
 
+def test_long_headers_are_read_to_their_end_despite_the_pauses(tight):
+    assert status_of(tight, head(SMALL, Padding="x" * 100_000) + SMALL.tobytes(), 10) == 200
+
+
 def is_open(connection):
     connection.setblocking(False)
     try:
@@ -170,7 +174,9 @@ def test_connections_count_against_the_memory_bound(count, data):
     with (
         running_server(backend="numpy", memory_budget_bytes="128MiB") as server,
         ExitStack() as stack,
-        promises_kept(server, 32 * MIB),  # the budget itself stays free for requests
+        # The budget itself stays free. Any new connection waits its turn to be accepted, so behind
+        # thousands of others a small request has only the probes' promise.
+        promises_kept(server, 32 * MIB, small_seconds=1),
     ):
         for _ in range(count):
             with suppress(ConnectionError):
