@@ -88,6 +88,7 @@ class _Connection(HttpToolsProtocol):
     def buffer_updated(self, count: int) -> None:
         if self.lost:
             return
+        was_short = self._framing_bytes < _SMALL_READ_BYTES
         if self._reading_into_target:
             self.body_bytes += count
             self._advance_target(count)
@@ -96,10 +97,15 @@ class _Connection(HttpToolsProtocol):
             self._unparsed += _read_buffer[:count]
             self._parse()
         self._count_against_limits()
-        if self._in_headers and self._framing_bytes >= _SMALL_READ_BYTES and not self.lost:
-            # Headers this long are rare, and a flood of them would keep new clients waiting.
+        if was_short and self._in_headers and self._framing_bytes >= _SMALL_READ_BYTES:
+            self._pause_long_headers()
+
+    def _pause_long_headers(self) -> None:
+        """They are rare, and a flood of them would keep new clients waiting."""
+        if not self.lost:
             self.flow.pause_reading()
-            self.loop.call_later(_LONG_HEADER_PAUSE_SECONDS, self._resume_reading)
+            seconds = min(_LONG_HEADER_PAUSE_SECONDS, self._settings.header_timeout_seconds / 4)
+            self.loop.call_later(seconds, self._resume_reading)
 
     def _resume_reading(self) -> None:
         if not self.transport.is_closing():

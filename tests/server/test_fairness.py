@@ -119,7 +119,7 @@ def test_slow_uploads_of_every_size_leave_room_for_a_small_request(tight):
     wait_until(lambda: tight.metric("lrn_queue_length") == 0)
 
 
-def test_long_headers_are_read_to_their_end_despite_the_pauses(tight):
+def test_long_headers_are_read_to_their_end_despite_the_pause(tight):
     assert status_of(tight, head(SMALL, Padding="x" * 100_000) + SMALL.tobytes(), 10) == 200
 
 
