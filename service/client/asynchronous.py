@@ -126,9 +126,8 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
             await self._send(part)
 
     async def _register(self, name: str) -> None:
-        with suppress(
-            ConflictError
-        ):  # another call has done it, or an attempt whose reply was lost
+        # A conflict means that another call has done it, or an attempt whose reply was lost.
+        with suppress(ConflictError):
             await self._send(self._shared.registration(name))
 
     def _clean_soon(self, loop: asyncio.AbstractEventLoop) -> None:

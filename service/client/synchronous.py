@@ -137,9 +137,8 @@ class Client(BaseClient[httpx.Client]):
             self._send(part)
 
     def _register(self, name: str) -> None:
-        with suppress(
-            ConflictError
-        ):  # another call has done it, or an attempt whose reply was lost
+        # A conflict means that another call has done it, or an attempt whose reply was lost.
+        with suppress(ConflictError):
             self._send(self._shared.registration(name))
 
     def _start_cleaner(self) -> None:

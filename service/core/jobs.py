@@ -26,7 +26,7 @@ class Job(NamedTuple):
 
     @property
     def shared_output(self) -> SharedTensor | None:
-        return self.shared.get(self.descriptor.output_name()) if self.shared else None
+        return self.shared.get(self.descriptor.output_name())
 
     def run(self, inputs: Mapping[str, Array], out: Array) -> None:
         """`inputs` holds those that are not shared."""

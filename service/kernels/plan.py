@@ -64,6 +64,11 @@ class Plan(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def region_size(self) -> int:
+        """The most elements in one sum."""
+        return math.prod(axis.window for axis in self.axes)
+
+    @property
     def sweeps(self) -> list[Sweep]:
         """One for each axis with a window, and at least one."""
         shape = self.shape
@@ -89,7 +94,7 @@ class Plan(NamedTuple):
         if self.gradient:
             room -= abs(math.log2(abs(self.slope) or 1))
             exponent = max(exponent, self.beta + 1)
-        lost = max(self.scale * math.prod(axis.window for axis in self.axes), 1) * _SMALLEST_NORMAL
+        lost = max(self.scale * self.region_size, 1) * _SMALLEST_NORMAL
         return max(2 ** (-room / exponent), lost * 2**24), 2 ** (room / exponent)
 
 

@@ -62,7 +62,7 @@ def in_float64(plan: Plan) -> bool:
     if plan.data_type is DataType.FLOAT16 and not plan.gradient:
         # These kernels check nothing, so no input may overflow the power.
         lowest = plan.bias or plan.scale * 2**-48
-        highest = plan.bias + plan.scale * _region_size(plan) * 2**32
+        highest = plan.bias + plan.scale * plan.region_size * 2**32
         return any(-plan.beta * math.log2(d or 1) > 125 for d in (lowest, highest))
     return math.log2(max(plan.bias, 1)) > _safe_log(plan)  # every D would be out of range
 
@@ -70,7 +70,7 @@ def in_float64(plan: Plan) -> bool:
 def _safe_log(plan: Plan) -> float:
     """The largest |log2(D)| for which float32's range is enough."""
     # Each square that underflows is missing up to 2^-126 from the sum.
-    squares = 100 - math.log2(max(plan.scale * _region_size(plan), 1))
+    squares = 100 - math.log2(max(plan.scale * plan.region_size, 1))
     if plan.gradient:
         return min(squares, 60 / (abs(plan.beta) + 1), _MAX_MAGNIFICATION - _log_gain(plan))
     # FLOAT32's precise power rounds log2(D) to a whole number first.
@@ -80,8 +80,4 @@ def _safe_log(plan: Plan) -> float:
 
 def _log_gain(plan: Plan) -> float:
     """A bound on log2 of what the gradient's sum multiplies an underflow by, apart from D."""
-    return math.log2(max(2 * abs(plan.beta), 1) * _region_size(plan)) if plan.gradient else 0
-
-
-def _region_size(plan: Plan) -> int:
-    return math.prod(axis.window for axis in plan.axes)
+    return math.log2(max(2 * abs(plan.beta), 1) * plan.region_size) if plan.gradient else 0

@@ -1,6 +1,5 @@
 """Which fused kernel serves a plan, with its grid and arguments. Needs no GPU."""
 
-import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -142,7 +141,7 @@ def _planes(plan: Plan, down: Sweep, across: Sweep) -> Launch | None:
 
 
 def _sliding(plan: Plan, sweeps: list[Sweep]) -> Launch | None:
-    if plan.gradient and math.prod(each.window for each in sweeps) > _MAX_GRADIENT_REGION:
+    if plan.gradient and plan.region_size > _MAX_GRADIENT_REGION:
         return None
     first, last = sweeps[0], sweeps[-1]
     folded = first.inner == 1
