@@ -9,12 +9,12 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic.alias_generators import to_snake
 
-from service.errors import InvalidDescriptorError, LimitExceededError
-from service.spec.arrays import INPUT_NAMES
-from service.spec.data_types import DataType
-from service.spec.fields import respelled, validated
-from service.spec.hints import folded
-from service.spec.parameters import (
+from ..errors import InvalidDescriptorError, LimitExceededError
+from .arrays import INPUT_NAMES
+from .data_types import DataType
+from .fields import respelled, validated
+from .hints import folded
+from .parameters import (
     SCALAR_NAMES,
     UINT_MAX,
     EvenWindow,
@@ -28,7 +28,7 @@ from service.spec.parameters import (
     scalar_fields,
     window_size,
 )
-from service.spec.tensor_descriptor import DirectMLModel, TensorDescriptor, unwrapped
+from .tensor_descriptor import DirectMLModel, TensorDescriptor, unwrapped
 
 # What DxDispatch allows beside a dispatchable's type and desc. None of it changes the result.
 _DISPATCH_OPTIONS = ("bindings", "bindPoints", "executionFlags", "dmlCompileType")

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from service.errors import InvalidDescriptorError, safe_repr
-from service.spec.hints import folded, hint
+from ..errors import InvalidDescriptorError, safe_repr
+from .hints import folded, hint
 
 Model = TypeVar("Model", bound=BaseModel)
 

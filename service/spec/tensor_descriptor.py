@@ -9,12 +9,12 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_pascal
 
-from service.errors import safe_repr
-from service.spec.arrays import Array, overlaps_itself
-from service.spec.data_types import DataType
-from service.spec.fields import respelled
-from service.spec.hints import folded
-from service.spec.parameters import UINT_MAX, one_of, whole_number
+from ..errors import safe_repr
+from .arrays import Array, overlaps_itself
+from .data_types import DataType
+from .fields import respelled
+from .hints import folded
+from .parameters import UINT_MAX, one_of, whole_number
 
 DataTypeName = Literal["FLOAT32", "FLOAT16"]
 Flag = Literal["NONE", "OWNED_BY_DML"]

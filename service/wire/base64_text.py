@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import pybase64
 
-from service.errors import MalformedRequestError
-from service.wire import PIECE_BYTES
+from ..errors import MalformedRequestError
+from . import PIECE_BYTES
 
 _ALPHABET = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from itertools import accumulate, product
 
-from service.errors import InvalidTensorError
-from service.spec.tensor_descriptor import TensorDescriptor
+from ..errors import InvalidTensorError
+from ..spec.tensor_descriptor import TensorDescriptor
 
 Tensors = Mapping[str, TensorDescriptor]
 

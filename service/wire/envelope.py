@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from service.errors import MalformedRequestError
-from service.spec import jsontext
-from service.spec.hints import folded
-from service.wire import PIECE_BYTES
+from ..errors import MalformedRequestError
+from ..spec import jsontext
+from ..spec.hints import folded
+from . import PIECE_BYTES
 
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+("\s*:\s*(?=["\[])|")?', re.DOTALL)
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import orjson
 
-from service.errors import InvalidTensorError, MalformedRequestError
-from service.spec.arrays import Array
-from service.wire import PIECE_BYTES
+from ..errors import InvalidTensorError, MalformedRequestError
+from ..spec.arrays import Array
+from . import PIECE_BYTES
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _QUOTED_NON_FINITE = np.array([f'"{name}"'.encode() for name in _NON_FINITE], object)

@@ -3,8 +3,8 @@
 from typing import Any
 from urllib.parse import parse_qsl
 
-from service.spec.jsontext import check_size, unique_keys
-from service.spec.parameters import scalar
+from ..spec.jsontext import check_size, unique_keys
+from ..spec.parameters import scalar
 
 
 def parse(query: bytes) -> dict[str, Any]:

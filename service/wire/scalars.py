@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from service import presets
-from service.errors import InvalidDescriptorError
-from service.spec.data_types import DataType
-from service.spec.descriptor import Descriptor
-from service.spec.fields import respelled
-from service.spec.hints import folded
-from service.spec.layouts import NCHW, Layout, in_nchw_order, parse_layout
-from service.spec.parameters import SCALAR_NAMES, checked
+from .. import presets
+from ..errors import InvalidDescriptorError
+from ..spec.data_types import DataType
+from ..spec.descriptor import Descriptor
+from ..spec.fields import respelled
+from ..spec.hints import folded
+from ..spec.layouts import NCHW, Layout, in_nchw_order, parse_layout
+from ..spec.parameters import SCALAR_NAMES, checked
 
 NAMES = (*SCALAR_NAMES, "Layout", "Preset")
 
