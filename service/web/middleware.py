@@ -3,13 +3,10 @@
 import asyncio
 import hashlib
 import hmac
-import itertools
 import logging
 import re
-import secrets
 import time
 import traceback
-from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -26,12 +23,12 @@ from service.errors import (
     UploadTimeoutError,
     safe_repr,
 )
-from service.web.problems import error_response
+from service.web.problems import error_response, is_v2_path
+from service.web.request_log import Outcome, RequestLog
 from service.web.transfer import ClientGoneError, Transfer
 
 _HEALTH_PATHS = "(/v2)?/health/(live|ready)"
 _PUBLIC_PATHS = {"docs": r"/docs(/[^/]+)?|/openapi\.json", "metrics": "/metrics"}
-_SAFE_REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _CLIENT_GONE = 499  # nginx's convention
 
 _logger = logging.getLogger("lrn")
@@ -47,7 +44,7 @@ class ServiceMiddleware:
         self._key_digest = key and hashlib.sha256(key.get_secret_value().encode()).digest()
         open_paths = [_HEALTH_PATHS, *(_PUBLIC_PATHS[name] for name in settings.public)]
         self._open_paths = re.compile("|".join(open_paths))
-        self._id_prefix, self._numbers = secrets.token_hex(6), itertools.count(1)
+        self._log = RequestLog(engine)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._engine.start()  # here, because an app that is mounted in another gets no lifespan
@@ -57,9 +54,7 @@ class ServiceMiddleware:
         start, method, headers = time.perf_counter(), scope["method"], Headers(scope=scope)
         if method == "HEAD":  # the server leaves the body out
             scope = {**scope, "method": "GET"}
-        request_id = headers.get("x-request-id", "")
-        if not _SAFE_REQUEST_ID.fullmatch(request_id):
-            request_id = f"{self._id_prefix}-{next(self._numbers):x}"
+        request_id = self._log.request_id(headers.get("x-request-id", ""))
         head: Message = {}
 
         async def send_with_id(message: Message) -> None:
@@ -93,7 +88,7 @@ class ServiceMiddleware:
             if isinstance(reason, asyncio.CancelledError) and not self._engine.draining:
                 raise
         finally:
-            self._record(
+            outcome = Outcome(
                 request_id=request_id,
                 method=method,
                 route=_route_template(scope),
@@ -104,6 +99,7 @@ class ServiceMiddleware:
                 sent_bytes=0 if method == "HEAD" else transfer.download.moved,
                 seconds=round(time.perf_counter() - start, 6),
             )
+            self._log.record(outcome)
 
     def _check_key(self, scope: Scope, headers: Headers) -> None:
         if not self._key_digest or self._open_paths.fullmatch(_own_path(scope)):
@@ -113,16 +109,6 @@ class ServiceMiddleware:
         digest = hashlib.sha256(key.strip().encode()).digest()
         if not hmac.compare_digest(digest, self._key_digest) or scheme.lower() != "bearer":
             raise UnauthorizedError("Authorization: expected 'Bearer' and this server's API key")
-
-    def _record(self, **fields: Any) -> None:
-        metrics = self._engine.metrics
-        metrics.requests.labels(fields["route"], fields["status"]).inc()
-        metrics.received_bytes.inc(fields["received_bytes"])
-        metrics.sent_bytes.inc(fields["sent_bytes"])
-        if fields["code"]:
-            metrics.refusals.labels(fields["code"]).inc()
-        if self._engine.settings.access_log:
-            _logger.info("request", extra={"fields": fields})
 
 
 def _own_path(scope: Scope) -> str:
@@ -163,7 +149,7 @@ async def _refuse(
     still_sending = unread and not (awaits_permission or isinstance(error, UploadTimeoutError))
     if unread and not still_sending:
         more["connection"] = "close"
-    response = error_response(error, f"{_own_path(scope)}/".startswith("/v2/"), more)
+    response = error_response(error, is_v2_path(_own_path(scope)), more)
     status, body = response.status_code, {"type": "http.response.body", "body": response.body}
     await transfer.send(
         {"type": "http.response.start", "status": status, "headers": response.raw_headers}

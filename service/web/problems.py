@@ -18,6 +18,11 @@ def title(status: int) -> str:
     return _RENAMED.get(status) or HTTPStatus(status).phrase
 
 
+def is_v2_path(path: str) -> bool:
+    """Whether errors at this path, given without the app's prefix, take the protocol's form."""
+    return f"{path}/".startswith("/v2/")
+
+
 def error_response(error: LrnError, inference: bool, headers: Mapping[str, str]) -> Response:
     status, headers = error.status, {**_HEADERS.get(error.status, {}), **headers}
     if inference:
