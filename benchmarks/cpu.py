@@ -24,7 +24,7 @@ from benchmarks.common import (
 )
 from benchmarks.peers import ALPHA
 from service.kernels import lrn, lrn_grad
-from service.kernels.registry import choose
+from service.kernels.threads import set_thread_count
 from service.machine import usable_cores
 from service.spec.arrays import Array
 from tests.samples import REGIONS, channels_last, tensor
@@ -79,8 +79,7 @@ def uncached(layer: tuple[int, ...]) -> Array:
 
 
 def use_threads(count: int) -> None:
-    backend: Any = choose("numba").backend
-    backend.threads = count
+    set_thread_count(count)
 
 
 def channels(report: Report) -> None:

@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from service.errors import InvalidDescriptorError, safe_repr
-from service.spec.parameters import (
+from .errors import InvalidDescriptorError, safe_repr
+from .spec.parameters import (
     UINT_MAX,
     Options,
     checked,

@@ -81,8 +81,6 @@ class Engine:
             limit = cast(Any, backend).limit_memory
             total = self.workers.agree("gpu", limit(self.settings.gpu_memory_bytes))
             self.gpu_memory_bytes = limit(max(total // self.workers.size, 1))
-        if small.name == "numba":
-            cast(Any, small).threads = self.workers.cores
         self.backend, self.small_backend, self.passed_over = backend, small, passed_over
         self.regions.set_gpu(backend.name == "cuda")
         self.warm = True

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from service.errors import InvalidTensorError
-from service.spec.data_types import DIRECTML_TYPES, DataType, check_data_type
-from service.spec.layouts import NCHW, Layout, as_nchw, check_shape, from_nchw
+from ..errors import InvalidTensorError
+from .data_types import DIRECTML_TYPES, DataType, check_data_type, wrong_data_type
+from .layouts import NCHW, Layout, as_nchw, check_shape, from_nchw
 
 # A NumPy or CuPy array, or at the public surface a PyTorch tensor. They share no static type.
 Array: TypeAlias = Any
@@ -16,7 +16,6 @@ Array: TypeAlias = Any
 INPUT_NAMES = ("input", "input_gradient")
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
 _OVERLAP_WORK = 10_000  # steps of NumPy's solver: about a millisecond
-_BFLOAT16 = DataType.BFLOAT16.dtype
 
 
 def is_torch(array: Array) -> bool:
@@ -38,6 +37,19 @@ def is_on_gpu(array: Array) -> bool:
     return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_CUDA
 
 
+def check_no_gradient(name: str, array: Array) -> None:
+    """Refuse a PyTorch tensor whose gradient this call would lose, as PyTorch's `out=` does."""
+    if not is_torch(array):
+        return
+    torch = sys.modules["torch"]
+    needs_gradient = array.requires_grad and torch.is_grad_enabled()
+    if needs_gradient or torch.autograd.forward_ad.unpack_dual(array).tangent is not None:
+        raise InvalidTensorError(
+            f"{name}: this tensor needs a gradient, and none flows through the SDK or a call with "
+            "out=; use service.torch.lrn, or else detach() or torch.no_grad()"
+        )
+
+
 def host_view(name: str, array: Array) -> Array:
     if is_on_gpu(array):
         raise InvalidTensorError(
@@ -54,14 +66,14 @@ def host_view(name: str, array: Array) -> Array:
         )
     try:
         return _numpy_view(array.detach().resolve_neg()) if is_torch(array) else np.asarray(array)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidTensorError(f"{name}: expected a dense array of floats: {error}") from None
 
 
 def _numpy_view(tensor: Array) -> Array:
     torch = sys.modules["torch"]
     if tensor.dtype is torch.bfloat16:  # PyTorch does not know NumPy's bfloat16
-        return tensor.view(torch.int16).numpy().view(_BFLOAT16)
+        return tensor.view(torch.int16).numpy().view(DataType.BFLOAT16.dtype)
     return tensor.numpy()
 
 
@@ -92,6 +104,9 @@ def operands(
     types: Collection[DataType] = DIRECTML_TYPES,
 ) -> list[Array]:
     """Check a call's arrays, make `out` if need be, and return the inputs and `out` as NCHW."""
+    for name, each in (*zip(INPUT_NAMES, given, strict=False), ("out", out)):
+        if is_torch(each):
+            _check_torch(name, each, types)
     inputs = list(map(view, INPUT_NAMES, given))
     first = inputs[0]
     check_tensor("input", first.dtype, first.shape, layout, types)
@@ -104,6 +119,13 @@ def operands(
         inputs = [each.copy("K") if _may_overlap(each, result) else each for each in inputs]
         mark_changed(out)
     return [as_nchw(each, layout) for each in (*inputs, result)]
+
+
+def _check_torch(name: str, tensor: Array, types: Collection[DataType]) -> None:
+    check_no_gradient(name, tensor)
+    # A view of it would need ml_dtypes, which the SDK does not install.
+    if tensor.dtype is sys.modules["torch"].bfloat16 and DataType.BFLOAT16 not in types:
+        raise wrong_data_type(name, "bfloat16", types, ".float()")
 
 
 def empty_like(array: Array) -> Array:
@@ -177,7 +199,7 @@ def returned_like(original: Array, result: Array, layout: Layout) -> Array:
     if not is_torch(original):
         return result
     torch = sys.modules["torch"]
-    if result.dtype == _BFLOAT16:
+    if original.dtype is torch.bfloat16:
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(result)
 

@@ -2,42 +2,56 @@
 
 from collections.abc import Collection
 from enum import Enum
+from functools import cached_property
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from service.errors import InvalidTensorError
+from ..errors import InvalidTensorError
 
 
 class DataType(Enum):
     """A member's name is the one that a descriptor uses."""
 
-    FLOAT32 = np.float32, "FP32"
-    FLOAT16 = np.float16, "FP16"
-    BFLOAT16 = ml_dtypes.bfloat16, "BF16"
+    FLOAT32 = "numpy", "float32", 4, "FP32"
+    FLOAT16 = "numpy", "float16", 2, "FP16"
+    BFLOAT16 = "ml_dtypes", "bfloat16", 2, "BF16"
 
-    def __init__(self, scalar: Any, protocol_name: str) -> None:
-        self.dtype: np.dtype[Any] = np.dtype(scalar)
-        self.itemsize: int = self.dtype.itemsize
+    def __init__(self, module: str, scalar_name: str, itemsize: int, protocol_name: str) -> None:
+        self._module = module
+        self.scalar_name = scalar_name  # in NumPy and in PyTorch
+        self.itemsize = itemsize
         self.protocol_name = protocol_name  # in the Open Inference Protocol
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """Looked up on first use: ml_dtypes is slow to import, and the SDK does not need it."""
+        dtype: np.dtype[Any] = np.dtype(getattr(import_module(self._module), self.scalar_name))
+        return dtype
 
 
 ALL_TYPES = tuple(DataType)
 # DirectML has no other types, so only these go in a descriptor or over HTTP.
 DIRECTML_TYPES = (DataType.FLOAT32, DataType.FLOAT16)
 
-_BY_SCALAR = {each.dtype.type: each for each in DataType}
+_BY_SCALAR_NAME = {each.scalar_name: each for each in DataType}
 
 
 def data_type_of(dtype: np.dtype[Any]) -> DataType:
     """The type of a checked array's elements, in either byte order."""
-    return _BY_SCALAR[dtype.type]
+    return _BY_SCALAR_NAME[dtype.type.__name__]
 
 
 def check_data_type(name: str, dtype: np.dtype[Any], allowed: Collection[DataType]) -> None:
-    if _BY_SCALAR.get(dtype.type) not in allowed:
-        expected = " or ".join(each.dtype.name for each in allowed)
-        raise InvalidTensorError(
-            f"{name}: expected {expected}, found {dtype.name}; convert it with .astype('float32')"
-        )
+    if _BY_SCALAR_NAME.get(dtype.type.__name__) not in allowed:
+        raise wrong_data_type(name, dtype.name, allowed, ".astype('float32')")
+
+
+def wrong_data_type(
+    name: str, found: str, allowed: Collection[DataType], conversion: str
+) -> InvalidTensorError:
+    expected = " or ".join(each.scalar_name for each in allowed)
+    return InvalidTensorError(
+        f"{name}: expected {expected}, found {found}; convert it with {conversion}"
+    )

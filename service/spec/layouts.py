@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
-from service.errors import InvalidTensorError, safe_repr
+from ..errors import InvalidTensorError, safe_repr
 
 Layout: TypeAlias = str
 

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, get_args
 
 import numpy as np
 
-from service.errors import InvalidDescriptorError, safe_repr
-from service.spec.hints import hint
-from service.spec.layouts import NCHW, Layout, parse_layout
+from ..errors import InvalidDescriptorError, safe_repr
+from .hints import hint
+from .layouts import NCHW, Layout, parse_layout
 
 UINT_MAX = 2**32 - 1
 FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that float32 rounds to infinity
@@ -109,7 +109,6 @@ def finite_float32(value: Any) -> float:
 
 
 def parse_bool(value: Any) -> bool:
-    # A tuple, since torch.compile follows this code, and in PyTorch 2.9 cannot follow a union.
     if isinstance(value, (Real, np.bool_)) and value in (0, 1):
         return bool(value)
     raise ValueError(f"expected true, false, 1 or 0, found {safe_repr(value)}")

@@ -11,7 +11,7 @@ from service.errors import BackendUnavailableError
 from service.kernels.backend import Backend
 from service.kernels.numba.passes import Pass, passes_for
 from service.kernels.plan import Plan
-from service.machine import usable_cores
+from service.kernels.threads import MAX_THREADS, thread_count
 from service.spec.arrays import Array
 
 
@@ -22,14 +22,13 @@ class NumbaBackend(Backend):
     def __init__(self) -> None:
         if platform.machine() in ("x86_64", "AMD64") and not get_host_cpu_features().get("f16c"):
             raise BackendUnavailableError("this processor lacks the F16C instructions")
-        self.threads = usable_cores()
         self._start_pool()
         if hasattr(os, "register_at_fork"):  # a forked child has the pool, but not its threads
             os.register_at_fork(after_in_child=self._start_pool)
 
     def _start_pool(self) -> None:
         # Numba's own parallel mode aborts the process when two threads enter it at once.
-        self._pool = ThreadPoolExecutor(usable_cores(), "lrn-numba")
+        self._pool = ThreadPoolExecutor(MAX_THREADS, "lrn-numba")
 
     def kernel_key(self, plan: Plan) -> Hashable:
         """Equal for two plans exactly when they run the same compiled code."""
@@ -59,7 +58,7 @@ class NumbaBackend(Backend):
                 break
 
     def _threads_for(self, work: Pass) -> int:
-        return min(self.threads, work.useful_threads)
+        return min(thread_count(), work.useful_threads) if work.useful_threads > 1 else 1
 
     def _run_pass(self, work: Pass, operands: Sequence[Array]) -> bool:
         """Returns False if some result needs the next pass."""
