@@ -1,20 +1,21 @@
 """The `lrn` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from service.cli import check, compare, identify, run, serve, vectors
-from service.cli.terminal import UsageError
+from service.cli.terminal import UsageError, print_lines
 from service.errors import LrnError
 from service.version import __version__
 
 _EXIT_CODES = (
     "exit codes: 0 success, 1 the input was refused or the work failed, 2 wrong usage, "
     "3 compare found a mismatch or identify found nothing that fits, "
-    "4 identify cannot tell the conventions apart"
+    "4 the data cannot tell the conventions apart"
 )
 # The extra that installs each optional package.
 _EXTRAS = {"torch": "torch"} | dict.fromkeys(
@@ -24,10 +25,13 @@ _EXTRAS = {"torch": "torch"} | dict.fromkeys(
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        print_lines(f"{self.prog}: error: {message} (see {self.prog} --help)", file=sys.stderr)
+        self.exit(2)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a name's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     description = "DirectML's Local Response Normalization: serve it, run it, check it."
     parser = _Parser(prog="lrn", description=description, epilog=_EXIT_CODES, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"lrn-service {__version__}")
@@ -54,14 +58,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         arguments.parser.error(str(error))
     except LrnError as error:
-        print(f"lrn: error: {error.detail}", file=sys.stderr)
+        print_lines(f"lrn: error: {error.detail}", file=sys.stderr)
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        print(f"lrn: error: {place}{error.strerror or error}", file=sys.stderr)
+        print_lines(f"lrn: error: {place}{error.strerror or error}", file=sys.stderr)
     except ModuleNotFoundError as error:
         if not (extra := _EXTRAS.get((error.name or "").partition(".")[0])):
             raise
-        print(
+        print_lines(
             f"lrn: error: {error}; install the extra `{extra}`, as lrn-service[{extra}]",
             file=sys.stderr,
         )

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -26,6 +26,16 @@ def argparse_type(rule: Callable[[Any], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return convert
+
+
+def printable(text: object) -> str:
+    """The text with control characters escaped, so that it cannot move a terminal's cursor."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+
+
+def print_lines(*lines: object, file: TextIO | None = None) -> None:
+    """Print each argument as exactly one line, whatever names it holds."""
+    print("".join(f"{printable(line)}\n" for line in lines), end="", file=file, flush=True)
 
 
 @contextmanager

@@ -1,0 +1,96 @@
+"""The one writer, and the rules for what it may replace."""
+
+import errno
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from service.cli import outputs
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's modes, links and signals")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["linked", "copied"])
+def _file_system(request, monkeypatch):
+    def unsupported(*_, **__):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    if request.param == "copied":
+        monkeypatch.setattr(os, "link", unsupported)
+        monkeypatch.setattr(os, "O_TMPFILE", 0, raising=False)
+
+
+def contents():
+    return {each.as_posix(): each.is_file() and each.read_bytes() for each in Path().rglob("*")}
+
+
+def write(*paths, error=None, **options):
+    with outputs.replacing(*paths, **options) as files:
+        for file in files:
+            file.write(b"new")
+        if error:
+            raise error
+
+
+@pytest.mark.usefixtures("_file_system")
+def test_files_are_replaced_together_or_not_at_all():
+    Path("a").write_bytes(b"old")
+    with pytest.raises(KeyboardInterrupt):
+        write("a", "b", error=KeyboardInterrupt)
+    with pytest.raises(FileNotFoundError, match="nowhere/b"):
+        write("a", "nowhere/b")
+    assert contents() == {"a": b"old"}
+    write("a", "b")
+    assert contents() == {"a": b"new", "b": b"new"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs O_TMPFILE")
+def test_a_complete_file_is_linked_and_not_copied():
+    with outputs.replacing("a") as [file]:
+        inode = os.fstat(file.fileno()).st_ino
+        assert contents() == {}
+    assert Path("a").stat().st_ino == inode
+
+
+@posix
+@pytest.mark.usefixtures("_file_system")
+def test_a_replaced_file_keeps_its_mode_owner_and_links():
+    old = Path("a")
+    old.write_bytes(b"old")
+    old.chmod(0o640)
+    if os.geteuid() == 0:
+        os.chown(old, 1234, 5678)
+    Path("link").symlink_to("a")
+    Path("plain").touch()
+    before = old.stat()
+    write("link", "fresh")
+    after = old.stat()
+    assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, *before[4:6])
+    assert (old.read_bytes(), Path("link").is_symlink()) == (b"new", True)
+    assert Path("fresh").stat().st_mode == Path("plain").stat().st_mode
+
+
+def test_a_folder_is_written_whole_and_changes_no_file(monkeypatch):
+    files = {"case/a": b"1", "case/b": b"2", "c": b"3"}
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", lambda *_: signal.default_int_handler(0, None))
+        with pytest.raises(KeyboardInterrupt):
+            outputs.write_folder(Path("new/suite"), files)
+    assert contents() == {}
+    outputs.write_folder(Path("new/suite"), files)
+    whole = contents()
+    assert {name: whole[f"new/suite/{name}"] for name in files} == files
+    Path("new/suite/case/b").unlink()
+    with pytest.raises(OSError, match="would be changed"):
+        outputs.write_folder(Path("new/suite"), files | {"c": b"4"})
+    assert not Path("new/suite/case/b").exists()
+    outputs.write_folder(Path("new/suite"), files)
+    assert contents() == whole
