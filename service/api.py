@@ -13,7 +13,7 @@ from service.core.settings import Settings
 from service.spec.descriptor import LrnDescriptor, LrnGradDescriptor
 from service.version import __version__
 from service.web import lrn_bodies, lrn_openapi, openapi, ops_routes, region_routes, v2_routes
-from service.web.balancing import BalancingMiddleware
+from service.web.connections.balancing import BalancingMiddleware
 from service.web.dependencies import OpenCall
 from service.web.middleware import ServiceMiddleware
 from service.web.schemas import REQUEST_MODELS

@@ -2,10 +2,12 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -53,8 +55,23 @@ def usable_memory() -> int | None:
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for group in _groups("memory"):
         words = _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
+        # With cgroup v1, only this line tells of a limit on a parent that the container cannot see.
+        words += re.findall(r"hierarchical_memory_limit (\d+)", _text(group / "memory.stat"))
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits, default=None)
+
+
+class FileBudget(NamedTuple):
+    """How many open files each use may have."""
+
+    connections: int
+    regions: int
+
+
+def file_budget() -> FileBudget:
+    """Share out the limit on open files. An eighth stays free for temporary files and probes."""
+    limit = raise_file_limit()
+    return FileBudget(connections=limit * 3 // 4, regions=limit // 8)
 
 
 def raise_file_limit() -> int:

@@ -24,8 +24,8 @@ from service.core.workers import ALONE, WorkerGroup
 from service.errors import BackendUnavailableError
 from service.machine import raise_file_limit
 from service.web.burst_server import BurstServer
-from service.web.connection_limits import ConnectionLimits
-from service.web.uvicorn_protocol import BufferedHttpProtocol
+from service.web.connections.limits import ConnectionLimits
+from service.web.connections.uvicorn_protocol import BufferedHttpProtocol
 
 # Longer than the idle time of common proxies and load balancers, so that they close first.
 _KEEP_ALIVE_SECONDS = 75

@@ -44,6 +44,11 @@ class Metrics:
         )
         self.stage_seconds = {stage: seconds.labels(stage) for stage in _STAGES}
 
+    def count_stages(self, queue: float, upload: float, compute: float, download: float) -> None:
+        stages = (queue, upload, compute, download)
+        for histogram, seconds in zip(self.stage_seconds.values(), stages, strict=True):
+            histogram.observe(seconds)
+
     def as_text(self) -> bytes:
         return generate_latest(self._collector)
 

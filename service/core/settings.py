@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from service.kernels.registry import BackendName
+from service.kernels.threads import MAX_THREADS
 from service.machine import usable_memory
 
 _GIB = 1 << 30
@@ -63,6 +64,13 @@ class Settings(BaseSettings):
     uds: Path | None = Field(default=None, description="Unix socket to listen on instead")
     workers: int = Field(
         default=1, ge=1, le=256, description="processes, which share out the memory budgets"
+    )
+    threads: int | None = Field(
+        default=None,
+        ge=1,
+        le=MAX_THREADS,
+        description="CPU threads for a call, shared among workers; "
+        "by default OMP_NUM_THREADS or the usable cores",
     )
     backend: Annotated[BackendName, _any_case] = Field(
         default="auto", description="auto, cuda, numba or numpy"

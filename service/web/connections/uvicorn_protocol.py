@@ -8,6 +8,7 @@ too early stays in the operating system's buffers, and not in ours.
 import asyncio
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import httptools
@@ -20,7 +21,8 @@ from service.errors import (
     OverloadedError,
     UploadTimeoutError,
 )
-from service.web.connection_limits import ConnectionLimits
+from service.web.connections.limits import ConnectionLimits
+from service.web.connections.peers import user_of_socket
 from service.web.problems import error_response, title
 from service.web.transfer import CONNECTION_EXTENSION, SHORT_BODY_BYTES
 
@@ -213,6 +215,10 @@ class _Connection(HttpToolsProtocol):
         self._count_against_limits()
 
     # For the app
+
+    @cached_property
+    def peer_user(self) -> int | None:
+        return None if self.lost else user_of_socket(self.transport.get_extra_info("socket"))
 
     @property
     def can_receive(self) -> bool:
