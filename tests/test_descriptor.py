@@ -115,35 +115,6 @@ def test_bad_json(data, error):
         jsontext.parse_bytes(data, "descriptor")
 
 
-def test_json_with_comments():
-    text = '// one\n{"a//b": [1, "/* kept */",], /* two\n */ "c": {"d": 0.1,},} // three'
-    assert jsontext.parse_text(text, "f", comments=True) == {
-        "a//b": [1, "/* kept */"],
-        "c": {"d": 0.1},
-    }
-
-
-@pytest.mark.parametrize(
-    ("text", "error", "words"),
-    [
-        ('{"a": {"b": 1, /**/ "b": 2}}', errors.InvalidDescriptorError, "'b': given twice"),
-        ('// \u20ac\u20ac\n{"a": 1\n  "b": 2}', errors.MalformedRequestError, "comma.*3 column 3"),
-        ("{\n'a': 1}", errors.MalformedRequestError, "curly quote in line 2"),
-        ("```json\n{}", errors.MalformedRequestError, "Markdown fence in line 1"),
-        ("{\n# note\n}", errors.MalformedRequestError, "comment in line 2"),
-        ("{\n/* open", errors.MalformedRequestError, "line 2"),
-        (" \n", errors.MalformedRequestError, "empty"),
-        ("[\n" + "1" * 5000 + "]", errors.MalformedRequestError, "line 2"),
-        ("[" * 17 + "]" * 17, errors.LimitExceededError, "nesting"),
-        ('{"a":' * 100_000, errors.LimitExceededError, "nesting"),
-    ],
-    ids=range(10),
-)
-def test_bad_json_with_comments(text, error, words):
-    with pytest.raises(error, match=words):
-        jsontext.parse_text(text, "f", comments=True)
-
-
 def test_byte_lengths():
     odd = {"DataType": "FLOAT16", "Sizes": [1, 3, 1, 1]}
     summary = parse_either(

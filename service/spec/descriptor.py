@@ -3,13 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property, lru_cache
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic.alias_generators import to_snake
 
 from ..errors import InvalidDescriptorError, LimitExceededError
+from . import jsontext
 from .arrays import INPUT_NAMES
 from .data_types import DataType
 from .fields import respelled, validated
@@ -33,6 +34,7 @@ from .tensor_descriptor import DirectMLModel, TensorDescriptor, unwrapped
 # What DxDispatch allows beside a dispatchable's type and desc. None of it changes the result.
 _DISPATCH_OPTIONS = ("bindings", "bindPoints", "executionFlags", "dmlCompileType")
 _DEFAULTS = Parameters._field_defaults
+_MAX_CACHED_BYTES = 2048
 
 Float = Annotated[float, BeforeValidator(finite_float32)]
 
@@ -104,15 +106,15 @@ class Descriptor(DirectMLModel):
         return validated(cls, document, "descriptor")
 
     @classmethod
-    def parse_repeated(cls, document: Any) -> Self:
-        """`parse` with a cache, for parsed JSON that callers send again and again."""
-        text = json.dumps(document)
-        return cls._parse_text(text) if len(text) < 2048 else cls.parse(document)
+    def from_json(cls, text: bytes, what: str = "descriptor") -> Self:
+        """Parse JSON text. The result is cached, since callers repeat their descriptors."""
+        parse = _parse_cached if len(text) <= _MAX_CACHED_BYTES else _parse_cached.__wrapped__
+        return cast(Self, parse(cls, text, what))
 
     @classmethod
-    @lru_cache(maxsize=256)
-    def _parse_text(cls, text: str) -> Self:
-        return cls.parse(json.loads(text))
+    def parse_cached(cls, document: Any) -> Self:
+        """`parse` for a JSON value, through the cache of `from_json`."""
+        return cls.from_json(json.dumps(document, separators=(",", ":")).encode())
 
     @classmethod
     def from_scalars(
@@ -129,7 +131,7 @@ class Descriptor(DirectMLModel):
             raise InvalidDescriptorError(f"parameters: {error}") from None
         for name, strides in zip(cls.tensor_names, input_strides or [None], strict=False):
             fields[name] = {"DataType": data_type.name, "Sizes": sizes, "Strides": strides}
-        return cls.parse(fields)
+        return cls.parse_cached(fields)
 
     @cached_property
     def tensors(self) -> list[TensorDescriptor]:
@@ -210,6 +212,11 @@ class LrnGradDescriptor(Descriptor):
 
     input_gradient_tensor: TensorDescriptor | None = None
     output_gradient_tensor: TensorDescriptor | None = None
+
+
+@lru_cache(maxsize=256)
+def _parse_cached(kind: type[Descriptor], text: bytes, what: str) -> Descriptor:
+    return kind.parse(jsontext.parse_bytes(text, what))
 
 
 def parse_either(document: Any) -> Descriptor:

@@ -82,7 +82,7 @@ async def _binary(call: Call, kind: type[Descriptor]) -> Response:
             f"LRN-Descriptor: expected this header once, with the descriptor's JSON, found it "
             f"{len(texts)} times; a .npy file goes as {NPY} instead"
         )
-    job = request.engine.job_from_text(kind, texts[0].encode("latin-1"), "LRN-Descriptor")
+    job = request.engine.job(kind.from_json(texts[0].encode("latin-1"), "LRN-Descriptor"))
     tensors = job.descriptor.inputs
     if body.length is not None:
         binary.offsets(tensors, body.length)  # a wrong length is refused before the upload
@@ -141,7 +141,7 @@ async def _json(call: Call, kind: type[Descriptor]) -> Response:
         raise MalformedRequestError(
             f"{names[-1]}: expected the same form as input, base64 or numbers"
         )
-    descriptor = kind.parse_repeated(fields["descriptor"])
+    descriptor = kind.parse_cached(fields["descriptor"])
     stored = _packed(descriptor, references) if as_numbers else descriptor
     job = await json_bodies.job(call, stored, references)
     sources = [

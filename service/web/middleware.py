@@ -28,7 +28,7 @@ from service.web.request_log import Outcome, RequestLog
 from service.web.transfer import ClientGoneError, Transfer
 
 _HEALTH_PATHS = "(/v2)?/health/(live|ready)"
-_PUBLIC_PATHS = {"docs": r"/docs(/[^/]+)?|/openapi\.json", "metrics": "/metrics"}
+_PUBLIC_PATHS = {"docs": r"/|/docs(/[^/]+)?|/openapi\.json", "metrics": "/metrics"}
 _CLIENT_GONE = 499  # nginx's convention
 
 _logger = logging.getLogger("lrn")
