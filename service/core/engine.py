@@ -12,12 +12,12 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import product
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 from service.core import warmup
 from service.core.admission import Admission
 from service.core.buffers import BufferPool
-from service.core.compiler import Compiler
+from service.core.compile_queue import CompileQueue
 from service.core.jobs import Job, make_job
 from service.core.metrics import Metrics
 from service.core.regions import Region, Regions, SharedTensor
@@ -25,8 +25,10 @@ from service.core.settings import Settings
 from service.core.spool import Spool
 from service.core.workers import ALONE, WorkerGroup
 from service.errors import BackendUnavailableError
+from service.kernels import registry
 from service.kernels.backend import Backend
-from service.kernels.registry import choose
+from service.kernels.threads import default_thread_count, set_thread_count, thread_count
+from service.machine import usable_cores
 from service.spec import jsontext
 from service.spec.descriptor import Descriptor
 
@@ -42,14 +44,19 @@ _logger = logging.getLogger("lrn")
 
 
 class Engine:
-    """NumPy answers until `warm_up` has finished."""
+    """The fallback back end answers until `warm_up` has finished."""
 
     def __init__(self, settings: Settings, workers: WorkerGroup = ALONE) -> None:
         self.settings, self.workers = settings, workers
-        self.backend = self.small_backend = choose("numpy").backend
+        if settings.threads or workers.size > 1:
+            total = settings.threads or default_thread_count()
+            set_thread_count(max(total // workers.size, 1))
+        self.threads = thread_count()  # of one call
+        self.backend = self.small_backend = registry.choose(registry.FALLBACK).backend
         self.passed_over: dict[str, str] = {}
         self.gpu_memory_bytes: int | None = None
         self.failure: str | None = None
+        self.on_failure: Callable[[], object] = lambda: None  # called once, from any thread
         self.warm = self.draining = False
 
         self._chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -64,8 +71,8 @@ class Engine:
         )
         self.metrics = Metrics(workers)
         self.metrics.budget.set(self.admission.budget)
-        self.compiler = Compiler(workers)
-        threads = min(max(workers.cores, 2), 8)
+        self.compiler = CompileQueue(workers)
+        threads = min(max(usable_cores() // workers.size, 2), 8)
         # More threads for work that holds the GIL would only take turns from the event loop.
         self._pools = {
             (index, holds_gil): ThreadPoolExecutor(1 if holds_gil else threads, "lrn")
@@ -75,17 +82,25 @@ class Engine:
         self._started = self._closed = False
 
     def warm_up(self) -> None:
-        """Choose the back ends and compile their common kernels. It blocks for seconds."""
-        (backend, passed_over), small = warmup.choose_backends(self.settings.backend, self.compiler)
-        if backend.name == "cuda":
-            limit = cast(Any, backend).limit_memory
-            total = self.workers.agree("gpu", limit(self.settings.gpu_memory_bytes))
-            self.gpu_memory_bytes = limit(max(total // self.workers.size, 1))
-        self.backend, self.small_backend, self.passed_over = backend, small, passed_over
-        self.regions.set_gpu(backend.name == "cuda")
+        """Choose the back end and compile its common kernels. It blocks for seconds."""
+        name = self.settings.backend
+        backend, self.passed_over = warmup.choose_warm(name, registry.BACKENDS, self.compiler)
+        if limit := backend.limit_memory(self.settings.gpu_memory_bytes):
+            total = self.workers.agree("gpu", limit)
+            self.gpu_memory_bytes = backend.limit_memory(max(total // self.workers.size, 1))
+        self.backend = backend
+        # Beside a GPU, the fallback keeps the small tensors until a faster CPU back end is warm.
+        if not (backend.on_gpu and name == "auto"):
+            self.small_backend = backend
+        self.regions.set_gpu(backend.on_gpu)
         self.warm = True
         self.workers.mark_warm()
-        _logger.info("ready, with the %s back end on %s", backend.name, backend.device)
+        _logger.info(
+            "ready, with the %s back end on %s; CPU threads for a call: %d",
+            backend.name,
+            backend.device,
+            self.threads,
+        )
 
     def start(self) -> None:
         """Start the background threads, once. A host program may fork before this."""
@@ -141,6 +156,7 @@ class Engine:
         if self.failure is None:
             self.failure = error.detail
             _logger.critical("%s; failing the health checks", error.detail)
+            self.on_failure()
 
     def _on_admission_change(self) -> None:
         admission = self.admission
@@ -152,6 +168,9 @@ class Engine:
     def _compile_ahead(self) -> None:
         if not self.warm:
             self.warm_up()
+        if self.small_backend is not self.backend:
+            cpu = warmup.choose_warm("auto", registry.CPU_BACKENDS, self.compiler)
+            self.small_backend = cpu.backend
         for plan, backend in product(warmup.later_plans(), {self.backend, self.small_backend}):
             if not (self._closed or backend.is_warm(plan)):
                 with suppress(Exception):  # a request that needs this kernel will report it

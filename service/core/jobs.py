@@ -1,7 +1,7 @@
 """A job is a descriptor that is within the limits, with the back end that will run it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
     def run(self, inputs: Mapping[str, Array], out: Array) -> None:
         """`inputs` holds those that are not shared."""
-        backend: Any = self.backend
+        backend = self.backend
         if _any_on_gpu(self.shared):
             with backend.own_stream():
                 backend.compute_mixed(self.descriptor.parameters, self._all_inputs(inputs), out)
@@ -78,5 +78,5 @@ def make_job(
         scratch = copies * descriptor.output.packed_bytes
     else:
         scratch += len(overlapping) * descriptor.output.packed_bytes
-    allocator = cast(Any, backend).pinned if backend.name == "cuda" else pageable
+    allocator = backend.host_allocator() or pageable
     return Job(descriptor, shared, backend, plan, allocator, scratch, max(sizes), overlapping)

@@ -176,7 +176,7 @@ class LrnRequest:
             await asyncio.shield(asyncio.wrap_future(engine.compiler.submit(backend, job.plan)))
             self._compute_seconds += time.perf_counter() - start
         # Even the smallest launch may wait for the GPU, which the event loop must never do.
-        size = job.tensor_bytes + (_MAX_INLINE_BYTES if backend.name == "cuda" else 0)
+        size = job.tensor_bytes + (_MAX_INLINE_BYTES if backend.on_gpu else 0)
         await self.run(lambda: job.run(inputs, out), size)
         self.backend, self._computed_at = backend.name, time.perf_counter()
 

@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from service.errors import InvalidDescriptorError
 from service.kernels.plan import Plan, make_plan
 from service.spec.arrays import Array, is_dense, memory_order, order_of_strides
 from service.spec.data_types import DataType, data_type_of
@@ -14,26 +16,92 @@ from service.spec.layouts import Layout, in_nchw_order
 from service.spec.parameters import Parameters
 
 
+class DeviceMemory(Protocol):
+    """An allocation on the GPU that belongs to another process."""
+
+    address: int
+
+    def view(
+        self, shape: Sequence[int], dtype: Any, strides: Sequence[int], offset: int
+    ) -> Array: ...
+
+    def close(self) -> None: ...
+
+
 class Backend(ABC):
+    """All that the server asks of a back end. One for a plain CPU needs only `name` and `run`."""
+
     name: ClassVar[str]
-    device: str
+    device = "cpu"  # as /info and the log show it
+    # A GPU gets only large tensors under `auto`, and is never called from the event loop.
+    on_gpu: ClassVar[bool] = False
     # Operands that need repacking go through in slabs of whole images, about this many elements.
     slab_elements: ClassVar[int] = 1 << 20
 
     @abstractmethod
     def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
-        """Compute on dense arrays that do not overlap `out`."""
+        """Compute on dense arrays that do not overlap `out`. Two inputs mean the gradient.
 
-    @abstractmethod
+        The arrays' memory is in the order of `plan.shape`. Several threads may call at once.
+        """
+
     def scratch_bytes(self, plan: Plan) -> int:
         """The most host memory that `run` takes beside its operands."""
+        return 0
+
+    # For a back end that compiles its kernels.
 
     def is_warm(self, plan: Plan) -> bool:
-        """Whether `run` would start at once, with no compiler or device to wait for."""
+        """Whether `run` would start at once, with no compiler to wait for."""
+        return True
+
+    def kernel_key(self, plan: Plan) -> Hashable:
+        """A value that is equal for two plans only if they run the same compiled code."""
+        return plan
+
+    def compile(self, plan: Plan) -> None:
+        """Make the plan warm."""
+        return
+
+    def compile_while_serving(self, plan: Plan, background: bool) -> None:
+        """`compile`, without holding the GIL for long. In the background, no request waits."""
+        self.compile(plan)
+
+    # For a back end with a device.
+
+    def check_health(self) -> None:
+        """Raise BackendUnavailableError if the device has failed for good."""
+        return
+
+    def limit_memory(self, limit: int | None) -> int | None:
+        """Bound the device's memory, to a default if `limit` is None. Returns the bound."""
+        return None
+
+    def host_allocator(self) -> Callable[[int], Any] | None:
+        """What makes host buffers of a given size, if the device needs a special kind."""
+        return None
+
+    def pin(self, memory: memoryview) -> bool:
+        """Page-lock a caller's host memory for the device. Returns whether that was done."""
         return False
 
-    def check_health(self) -> None:  # noqa: B027 (a CPU has nothing to check)
-        """Raise BackendUnavailableError if the device has failed for good."""
+    def unpin(self, memory: memoryview) -> None:
+        """Undo a `pin` that returned True."""
+        return
+
+    def import_memory(self, handle: bytes, device_id: int, size: int) -> DeviceMemory:
+        """Open an allocation that another process has exported."""
+        raise InvalidDescriptorError("a CUDA region needs the cuda back end; see /info")
+
+    def own_stream(self) -> AbstractContextManager[None]:
+        """A block for work on imported memory. That work has finished when the block ends."""
+        return nullcontext()
+
+    def compute_mixed(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
+        """`compute` for operands of which some are on the host, and some are imported."""
+        self.compute(parameters, inputs, out)
+
+    # The same for every back end.
 
     def compute(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
         """Compute on N, C, H, W views with any strides. Two inputs mean the gradient."""

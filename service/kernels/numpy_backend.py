@@ -20,10 +20,6 @@ _USUAL_BIAS = 0.01  # or more
 
 class NumpyBackend(Backend):
     name = "numpy"
-    device = "cpu"
-
-    def is_warm(self, plan: Plan) -> bool:
-        return True
 
     def scratch_bytes(self, plan: Plan) -> int:
         tile = largest_tile(cut_into_tiles(plan, _TILE_ELEMENTS))

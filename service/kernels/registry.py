@@ -3,29 +3,43 @@
 import concurrent.futures.thread  # noqa: F401 (its fork hooks must be registered before ours)
 import logging
 import os
-import sys
 import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
-from importlib import import_module
-from typing import Any, Literal, NamedTuple, get_args
+from pkgutil import resolve_name
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from service.errors import BackendUnavailableError, safe_repr
 from service.kernels.backend import Backend
+from service.kernels.cuda.driver import has_gpu
+from service.kernels.threads import thread_count
 from service.spec.parameters import Parameters
 
 BackendName = Literal["auto", "cuda", "numba", "numpy"]
 
-_CLASSES = {
-    "cuda": ("service.kernels.cuda.backend", "CudaBackend", "extra cuda12 or cuda13"),
-    "numba": ("service.kernels.numba.backend", "NumbaBackend", "extra fast"),
-    "numpy": ("service.kernels.numpy_backend", "NumpyBackend", "package again"),
+
+class Entry(NamedTuple):
+    """A back end that has not been imported yet."""
+
+    path: str  # module:class
+    install: str = "package again"  # what to install if the import fails
+    has_device: Callable[[], bool] | None = None  # None for a CPU
+
+
+BACKENDS = {
+    "cuda": Entry("service.kernels.cuda.backend:CudaBackend", "extra cuda12 or cuda13", has_gpu),
+    "numba": Entry("service.kernels.numba.backend:NumbaBackend", "extra fast"),
+    "numpy": Entry("service.kernels.numpy_backend:NumpyBackend"),
 }
-CPU_BACKENDS = ("numba", "numpy")
+CPU_BACKENDS = tuple(name for name, entry in BACKENDS.items() if entry.has_device is None)
+FALLBACK = "numpy"  # always works, and compiles nothing
 
 _logger = logging.getLogger("lrn")
 _loading = threading.RLock()
+_loaded: dict[str, Backend | str] = {}
 
 
 class Choice(NamedTuple):
@@ -33,38 +47,55 @@ class Choice(NamedTuple):
     passed_over: dict[str, str]  # a faster back end's name, and why it cannot run
 
 
-def choose(name: str, candidates: tuple[str, ...] = tuple(_CLASSES)) -> Choice:
-    if name not in get_args(BackendName):
+def choose(
+    name: str,
+    candidates: Iterable[str] = BACKENDS,
+    prepare: Callable[[Backend], None] | None = None,
+) -> Choice:
+    """The named back end, or for "auto" the first of the candidates that can run.
+
+    `prepare` gets each one before its self-test, so that a server can compile in its own way.
+    """
+    if not isinstance(name, str) or (name != "auto" and name not in BACKENDS):
         raise BackendUnavailableError(
-            f"backend: expected one of {', '.join(get_args(BackendName))}, found {safe_repr(name)}"
+            f"backend: expected one of auto, {', '.join(BACKENDS)}, found {safe_repr(name)}"
         )
     passed_over: dict[str, str] = {}
     for candidate in candidates if name == "auto" else (name,):
-        with _loading:
-            loaded = _load(candidate)
-        if isinstance(loaded, Backend):
+        if prepare:
+            with suppress(Exception):  # the self-test then meets the same fault, and names it
+                prepare(construct(candidate))
+        if candidate not in _loaded:
+            with _loading:
+                _loaded[candidate] = _loaded.get(candidate) or _load(candidate)
+        if isinstance(loaded := _loaded[candidate], Backend):
             return Choice(loaded, passed_over)
         passed_over[candidate] = loaded
     reasons = (f"the {each} back end cannot run: {why}" for each, why in passed_over.items())
     raise BackendUnavailableError("; ".join(reasons))
 
 
+def lacks_device(name: str) -> bool:
+    """Whether this machine has no hardware for the back end, so that nobody expects it to run."""
+    has_device = BACKENDS[name].has_device
+    return has_device is not None and not has_device()
+
+
 @cache
 def construct(name: str) -> Backend:
-    """The back end before its self-test, for a caller that wants to compile its kernels first."""
-    module, class_name, _ = _CLASSES[name]
-    backend: Backend = getattr(import_module(module), class_name)()
+    """The back end's one instance, before its self-test."""
+    backend: Backend = resolve_name(BACKENDS[name].path)()
     return backend
 
 
-@cache
 def _load(name: str) -> Backend | str:
     """The back end, or why it cannot run."""
+    thread_count()  # a bad LRN_THREADS is the caller's error, and no reason to pass over a back end
     try:
         backend = construct(name)
         _self_test(backend)
     except ModuleNotFoundError as error:
-        reason = f"{error.name} is not installed (install the {_CLASSES[name][2]})"
+        reason = f"{error.name} is not installed (install the {BACKENDS[name].install})"
     except Exception as error:  # drivers and compilers fail in too many ways to list
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         if "cudaErrorInsufficientDriver" in reason or "cudaErrorNoDevice" in reason:
@@ -84,16 +115,16 @@ def _self_test(backend: Backend) -> None:
         raise BackendUnavailableError("its self-test gave a wrong result")
 
 
+# Locks that a fork waits for, in this order. A child that inherited one in use would hang on it.
+# A back end adds its compiler's lock when it is imported.
+FORK_LOCKS: list[Any] = [_loading]
 _held_for_fork: list[Any] = []
 
 
 def _before_fork() -> None:
-    """Wait for other threads to finish loading and compiling, or the child would wait for ever."""
-    _loading.acquire()
-    _held_for_fork.append(_loading)
-    if numba_locks := sys.modules.get("numba.core.compiler_lock"):
-        numba_locks.global_compiler_lock.acquire()
-        _held_for_fork.append(numba_locks.global_compiler_lock)
+    for lock in FORK_LOCKS:
+        lock.acquire()
+        _held_for_fork.append(lock)
 
 
 def _after_fork() -> None:

@@ -163,7 +163,7 @@ def test_scratch_is_as_forecast_and_does_not_grow_with_the_batch(name, region, s
 
 def test_a_back_end_with_wrong_results_is_passed_over(monkeypatch):
     monkeypatch.setattr(NumpyBackend, "run", lambda self, plan, inputs, out: out.fill(1))
-    assert "self-test" in registry._load.__wrapped__("numpy")
+    assert "self-test" in registry._load("numpy")
 
 
 def test_numpy_serves_when_nothing_else_is_installed():

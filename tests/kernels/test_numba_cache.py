@@ -116,7 +116,9 @@ def test_another_process_loads_what_this_one_compiled():
     script = (
         "import pickle, sys; from service.kernels.numba.backend import NumbaBackend\n"
         "backend, plan = NumbaBackend(), pickle.load(sys.stdin.buffer)\n"
-        "print(backend.is_warm(plan), backend.load(plan), backend.is_warm(plan))"
+        "from service.kernels.numba.passes import passes_for\n"
+        "before, loaded = backend.is_warm(plan), [it.kernel.load() for it in passes_for(plan)]\n"
+        "print(before, all(loaded), backend.is_warm(plan))"
     )
     command = [sys.executable, "-c", script]
     printed = subprocess.check_output(command, input=pickle.dumps(plan), cwd=ROOT)

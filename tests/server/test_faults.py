@@ -104,6 +104,7 @@ def test_real_activations_on_the_gpu_match_the_oracle_and_cudnn(server):
                 pool.map(lambda scale: client.lrn(x * scale, 5), range(16))
             ):
                 oracle.check(each[-1:], x[-1:] * scale, 5)
+        server.wait_until_compiled()
         client.lrn(x[:1, :8, :4, :4], 5)
         assert client.last_backend == client.info()["small_tensors"]["backend"] == "numba"
     oracle.check(result, x, 5)

@@ -1,6 +1,6 @@
 """The CUDA back end: transfers, streams, memory and faults around the kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -9,8 +9,8 @@ import numpy as np
 from cupy.cuda import runtime
 
 from service.errors import BackendUnavailableError, GpuOutOfMemoryError
-from service.kernels.backend import Backend
-from service.kernels.cuda import driver, transfers
+from service.kernels.backend import Backend, DeviceMemory
+from service.kernels.cuda import driver, sharing, transfers
 from service.kernels.cuda.compiler import compile_variant
 from service.kernels.cuda.dispatch import run_on_device
 from service.kernels.cuda.launches import variants_for
@@ -25,6 +25,7 @@ _CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
 class CudaBackend(Backend):
     name = "cuda"
+    on_gpu = True
     slab_elements = 1 << 22
 
     def __init__(self) -> None:
@@ -44,11 +45,19 @@ class CudaBackend(Backend):
         with translated_errors():
             return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
 
-    def scratch_bytes(self, plan: Plan) -> int:
-        return 0
+    def host_allocator(self) -> Callable[[int], Any]:
+        return self.pinned
+
+    def pin(self, memory: memoryview) -> bool:
+        return sharing.pin(memory)
+
+    def unpin(self, memory: memoryview) -> None:
+        sharing.unpin(memory)
+
+    def import_memory(self, handle: bytes, device_id: int, size: int) -> DeviceMemory:
+        return sharing.ImportedMemory(handle, device_id, size)
 
     def kernel_key(self, plan: Plan) -> tuple[Variant, ...]:
-        """Equal for two plans exactly when they run the same compiled code."""
         plans = dict.fromkeys((plan, *transfers.parts_of(plan)))
         return tuple(dict.fromkeys(it for each in plans for it in variants_for(each, True)))
 

@@ -17,7 +17,10 @@ from numba.core import serialize
 from numba.core.caching import FunctionCache, NullCache
 from numba.core.compiler_lock import global_compiler_lock
 
+from service.kernels.registry import FORK_LOCKS
+
 _logger = logging.getLogger("lrn")
+FORK_LOCKS.append(global_compiler_lock)
 
 
 class Kernel:
