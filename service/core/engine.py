@@ -9,7 +9,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
 from itertools import product
 from queue import Empty, SimpleQueue
 from typing import TypeVar
@@ -29,7 +28,6 @@ from service.kernels import registry
 from service.kernels.backend import Backend
 from service.kernels.threads import default_thread_count, set_thread_count, thread_count
 from service.machine import usable_cores
-from service.spec import jsontext
 from service.spec.descriptor import Descriptor
 
 T = TypeVar("T")
@@ -78,7 +76,6 @@ class Engine:
             (index, holds_gil): ThreadPoolExecutor(1 if holds_gil else threads, "lrn")
             for index, holds_gil in product(range(len(_POOL_BYTES)), (False, True))
         }
-        self._remembered_job = lru_cache(maxsize=256)(self._job_from_text)
         self._started = self._closed = False
 
     def warm_up(self) -> None:
@@ -127,14 +124,6 @@ class Engine:
         return (
             self.backend if worth_gpu and all(it.pinned for it in regions) else self.small_backend
         )
-
-    def job_from_text(self, kind: type[Descriptor], text: bytes, what: str) -> Job:
-        """Cached, since most callers send the same descriptor again and again."""
-        cached = self.warm and len(text) < 2048
-        return (self._remembered_job if cached else self._job_from_text)(kind, text, what)
-
-    def _job_from_text(self, kind: type[Descriptor], text: bytes, what: str) -> Job:
-        return self.job(kind.parse(jsontext.parse_bytes(text, what)))
 
     async def in_thread(self, work: Callable[[], T], size: int, holds_gil: bool) -> T:
         """Run work on about `size` bytes."""
