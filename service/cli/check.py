@@ -34,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _entry(operator: Operator, directml: bool) -> dict[str, Any]:
-    descriptor, layer, sized = operator
+    descriptor, layer = operator.descriptor, operator.layer
     entry: dict[str, Any]
     if directml:
         if data_type := (layer or {}).get("model_data_type"):
@@ -46,6 +46,6 @@ def _entry(operator: Operator, directml: bool) -> dict[str, Any]:
         entry = descriptor.summary()
     else:
         entry = layer | {"descriptor": descriptor.normalised()}
-    for name in () if sized else descriptor.tensor_names:
+    for name in () if operator.sized else descriptor.tensor_names:
         del entry["descriptor"][name]["Sizes"]
     return entry

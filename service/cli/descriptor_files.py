@@ -1,35 +1,42 @@
 """Reads the LRN operators of a descriptor file, a model, or what `lrn check` printed."""
 
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import rapidjson
+
 from service import presets
-from service.analysis.models import Layer
+from service.analysis.models import Layer, distinct_names
 from service.cli.files import check_limit, parsing, regular_file_size
 from service.errors import InvalidDescriptorError, LimitExceededError, LrnError, safe_repr
 from service.spec import jsontext
 from service.spec.data_types import DIRECTML_TYPES
 from service.spec.descriptor import Descriptor, parse_either
 from service.spec.hints import folded
-from service.spec.parameters import from_arguments, scalar_fields
+from service.spec.parameters import UINT_MAX, checked, from_arguments, scalar_fields, whole_number
 
 # DxDispatch model files may hold their tensors' values.
 _MAX_JSON_BYTES = 256 << 20
 # By suffix: the name of the preset and of the reader's module, and the largest file.
 _MODEL_FORMATS = {".onnx": ("onnx", 2 << 30), ".prototxt": ("caffe", 4 << 20)}
+_MODEL_FORMATS[".pt"] = _MODEL_FORMATS[".prototxt"]
 # What `lrn check` prints beside a layer's descriptor.
-_LAYER_FIELDS = ("input", "output", "model_data_type")
+_LAYER_FIELDS = ("input", "output", "model_data_type", "known_sizes")
+_MAX_NAMES_LISTED = 100
 
 
 class Operator(NamedTuple):
     descriptor: Descriptor
     # For a layer of an ONNX or Caffe model, the _LAYER_FIELDS that it has.
     layer: dict[str, Any] | None = None
-    # False if the model does not fix the sizes. The descriptor then has 1 for each.
+    # False if the model does not fix all the sizes. The descriptor then has 1 for each.
     sized: bool = True
+    channels: int | None = None  # of a model's layer, if the model fixes them
 
 
 class Operators(NamedTuple):
@@ -95,12 +102,43 @@ def _read_json(path: Path) -> Any:
     if len(data) > _MAX_JSON_BYTES:
         raise LimitExceededError(f"{path}: expected at most {_MAX_JSON_BYTES} bytes of JSON")
     try:
-        return jsontext.parse_text(jsontext.decode_text(data, str(path)), str(path), comments=True)
+        # RapidJSON ends a comment only at LF, and lines are counted by it.
+        text = re.sub(r"\r\n?", "\n", jsontext.decode_text(data, str(path)))
+        return jsontext.parse_text(text, str(path), _loads_with_comments)
+    except InvalidDescriptorError as error:  # a repeated key
+        raise InvalidDescriptorError(f"{path}: {error.detail}") from None
     except LrnError as error:
         if path.suffix.lower() in (".json", ""):
             raise
-        advice = f"a model's name must end in {' or '.join(_MODEL_FORMATS)}"
+        advice = "a model's name must end in .onnx or .prototxt"
         raise type(error)(f"{error.detail}; {advice}") from None
+
+
+class _PairsDecoder(rapidjson.Decoder):
+    """Collects each object as a list of pairs, so that a repeated key shows."""
+
+    def start_object(self) -> Any:
+        return []
+
+    def end_object(self, pairs: Any) -> Any:
+        return jsontext.unique_keys(pairs)
+
+
+def _loads_with_comments(text: str) -> Any:
+    """Parse JSON with the comments and trailing commas that DxDispatch allows."""
+    data = text.encode(errors="replace")
+    try:
+        return _PairsDecoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)(data)
+    except LrnError:
+        raise
+    except ValueError as error:
+        # RapidJSON gives a byte offset, and only in its message. People need a line.
+        if found := re.fullmatch(r"Parse error at offset (\d+): (.*?)\.?", str(error)):
+            cause, position = found[2], len(data[: int(found[1])].decode(errors="ignore"))
+        else:  # from Python 3.13, an integer of thousands of digits gets no offset
+            number = re.search(r"\d{640}", text)  # the lowest limit that Python can be given
+            cause, position = str(error), number.start() if number else 0
+        raise json.JSONDecodeError(cause, text, position) from None
 
 
 def _field(document: Any, name: str) -> Any:
@@ -109,7 +147,8 @@ def _field(document: Any, name: str) -> Any:
 
 
 def _listed(names: dict[str, Any]) -> str:
-    return ", ".join(safe_repr(name, 200) for name in names)
+    listed = ", ".join(safe_repr(name, 200) for name in list(names)[:_MAX_NAMES_LISTED])
+    return listed + (", ..." if len(names) > _MAX_NAMES_LISTED else "")
 
 
 def _without_summary(entry: Any) -> Any:
@@ -123,20 +162,40 @@ def _layer(entry: dict[str, Any]) -> Operator:
     details = {name: entry[name] for name in _LAYER_FIELDS if name in entry}
     tensor = _field(fields, "inputtensor")
     if not isinstance(tensor, dict) or _field(tensor, "sizes") is not None:
-        return Operator(parse_either(fields), details)
-    fields = fields | {"InputTensor": tensor | {"Sizes": [1, 1, 1, 1]}}
-    return Operator(parse_either(fields), details, sized=False)
+        descriptor = parse_either(fields)
+        return Operator(descriptor, details, channels=descriptor.input_tensor.sizes[1])
+    descriptor = parse_either(fields | {"InputTensor": tensor | {"Sizes": [1, 1, 1, 1]}})
+    match details.get("known_sizes"):
+        case None | [_, None, _, _]:
+            channels = None
+        case [_, given, _, _]:
+            channels = checked("known_sizes", whole_number, given, 1, UINT_MAX)
+        case other:
+            raise InvalidDescriptorError(f"known_sizes: expected four, found {safe_repr(other)}")
+    return Operator(descriptor, details, sized=False, channels=channels)
+
+
+def check_model_file(path: Path, suffix: str) -> None:
+    """Refuse a file that is no regular one, too large for its format, or PyTorch's."""
+    size = regular_file_size(path)
+    with path.open("rb") as file:
+        if file.read(4).startswith((b"PK\x03\x04", b"\x80")):  # a zip archive, or a pickle
+            raise InvalidDescriptorError(
+                f"{path}: expected an ONNX or Caffe model, found an archive or a pickle; "
+                "export a PyTorch model to ONNX first"
+            )
+    check_limit(path, size, _MODEL_FORMATS[suffix][1])
 
 
 def _model_layers(path: Path) -> dict[str, Any]:
-    framework, limit = _MODEL_FORMATS[path.suffix.lower()]
-    check_limit(path, regular_file_size(path), limit)
+    suffix = path.suffix.lower()
+    check_model_file(path, suffix)
+    framework = _MODEL_FORMATS[suffix][0]
     reader = import_module(f"service.analysis.models.{framework}")
-    with parsing(path, f"a {path.suffix} model"):
+    with parsing(path, "a .onnx model" if framework == "onnx" else "a Caffe model"):
         layers: list[Layer] = list(reader.layers(path))
     entries: dict[str, Any] = {}
-    for number, layer in enumerate(layers, 1):
-        name = f"{layer.name}#{number}" if layer.name in entries else layer.name
+    for name, layer in zip(distinct_names([each.name for each in layers]), layers, strict=True):
         with naming(f"{path}: layer {safe_repr(name)}"):
             entries[name] = _entry(framework, layer)
     return entries
@@ -144,12 +203,14 @@ def _model_layers(path: Path) -> dict[str, Any]:
 
 def _entry(framework: str, layer: Layer) -> dict[str, Any]:
     try:
-        options: dict[str, Any] = dict(presets.from_name(framework, layer.arguments))
+        options: dict[str, Any] = {**presets.from_name(framework, layer.arguments)}
     except TypeError as error:
         raise InvalidDescriptorError(str(error)) from None
-    parameters, _ = from_arguments(options.pop("local_size"), options)
+    parameters, _ = from_arguments(options.pop("local_size"), {**options, **layer.overrides})
     entry: dict[str, Any] = {"input": layer.input, "output": layer.output}
-    tensor = {"DataType": layer.data_type, "Sizes": layer.sizes}
+    tensor = {"DataType": layer.data_type, "Sizes": layer.sizes if all(layer.sizes) else None}
     if layer.data_type not in (each.name for each in DIRECTML_TYPES):
         entry["model_data_type"], tensor["DataType"] = layer.data_type, "FLOAT32"
+    if any(layer.sizes) and not all(layer.sizes):
+        entry["known_sizes"] = layer.sizes
     return entry | {"descriptor": {"InputTensor": tensor} | scalar_fields(parameters)}

@@ -2,11 +2,10 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
-import rapidjson
-
-from service.errors import (
+from ..errors import (
     InvalidDescriptorError,
     LimitExceededError,
     MalformedRequestError,
@@ -44,13 +43,14 @@ def parse_bytes(data: bytes, what: str) -> Any:
     return parse_text(decode_text(data, what), what)
 
 
-def parse_text(text: str, what: str, comments: bool = False) -> Any:
-    """With `comments`, also take the comments and trailing commas that DxDispatch allows."""
+def _strict_loads(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=unique_keys, parse_int=_integer)
+
+
+def parse_text(text: str, what: str, loads: Callable[[str], Any] = _strict_loads) -> Any:
+    """Parse JSON with `loads`, limit its nesting, and name `what` in any error."""
     try:
-        if comments:
-            document = _loads_with_comments(text)
-        else:
-            document = json.loads(text, object_pairs_hook=unique_keys, parse_int=_integer)
+        document = loads(text)
     except json.JSONDecodeError as error:
         raise MalformedRequestError(f"{what}: not valid JSON: {_cause(error)}") from None
     except RecursionError:
@@ -58,28 +58,6 @@ def parse_text(text: str, what: str, comments: bool = False) -> Any:
     if _deeper_than(document, MAX_NESTING):
         raise _too_deep(what)
     return document
-
-
-class _PairsDecoder(rapidjson.Decoder):
-    """Collects each object as a list of pairs, so that a repeated key shows."""
-
-    def start_object(self) -> Any:
-        return []
-
-    def end_object(self, pairs: Any) -> Any:
-        return unique_keys(pairs)
-
-
-def _loads_with_comments(text: str) -> Any:
-    data = text.encode()
-    try:
-        return _PairsDecoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)(data)
-    except ValueError as error:
-        # RapidJSON gives a byte offset, and only in its message. People need a line.
-        if found := re.fullmatch(r"Parse error at offset (\d+): (.*?)\.?", str(error)):
-            position = len(data[: int(found[1])].decode(errors="ignore"))
-            raise json.JSONDecodeError(found[2], text, position) from None
-        raise
 
 
 def _cause(error: json.JSONDecodeError) -> str:

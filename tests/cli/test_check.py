@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from service.cli.descriptor_files import read_operator
 from tests import oracle
 from tests.samples import tensor
 from tests.servers import ROOT
@@ -13,6 +15,7 @@ DATA = ROOT / "tests" / "data"
 CAFFE_MODELS = ROOT.parent / "shared" / "models"
 ONNX_MODELS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 PLAIN = {"InputTensor": {"Sizes": [1, 3, 1, 1]}, "LocalSize": 2}
+UNSIZED = {"descriptor": {"InputTensor": {}, "LocalSize": 2}}
 
 
 def layers(cli, path):
@@ -41,6 +44,12 @@ def test_descriptors_dxdispatch_models_and_its_own_output(cli):
     for printed in (bare, model):
         Path("printed.json").write_text(printed)
         assert cli("check printed.json") == (0, printed)
+
+
+@pytest.mark.parametrize("newline", ["\r", "\r\n"])
+def test_dxdispatch_comments_end_at_any_line_end(cli, newline):
+    Path("m.json").write_text((DATA / "model.json").read_text(), newline=newline)
+    assert cli("check m.json") == cli(f"check {DATA}/model.json")
 
 
 def test_directml_gets_only_its_own_fields(cli):
@@ -162,6 +171,58 @@ def test_caffe_as_editors_save_it(cli, encoding, newline):
     assert layers(cli, "m.prototxt") == layers(cli, DATA / "model.prototxt")
 
 
+def test_caffes_oldest_syntax(cli):
+    Path("m.pt").write_text("""
+        input: "a" input_dim: 2 input_dim: 3 input_dim: 20 input_dim: 20
+        layers { layer { name: "p" type: "padding" pad: 1 } bottom: "a" top: "b" }
+        layers {
+          layer { type: "conv" num_output: 8 kernelsize: 4 stride: 2 blobs_lr: 1. }
+          bottom: "b" top: "c"
+        }
+        layers { layer { type: "pool" pool: MAX kernelsize: 3 stride: 2 } bottom: "c" top: "d" }
+        layers { layer { name: "n" type: "lrn" local_size: 7 alpha: 0.5 } bottom: "d" top: "e" }
+    """)
+    assert layers(cli, "m.pt") == {"n": ([2, 8, 5, 5], 7, 0.5, 0.75, 1, True)}
+
+
+@pytest.mark.parametrize(
+    ("fields", "bias"),
+    [
+        ("norm_region: 1", 1),
+        ("norm_region: WITHIN_CHANNEL engine: CAFFE", 1),
+        ("norm_region: WITHIN_CHANNEL engine: CUDNN", 2),
+        ("norm_region: 1 engine: 2", 2),
+    ],
+)
+def test_caffes_engines_and_numbered_enums(cli, fields, bias):
+    Path("m.prototxt").write_text(f'layers {{ name: "n" type: 15 lrn_param {{ k: 2 {fields} }} }}')
+    assert layers(cli, "m.prototxt") == {"n": (None, 5, 0.2, 0.75, bias, False)}
+
+
+def test_caffes_channels_are_followed_from_a_data_layer(cli):
+    Path("m.prototxt").write_text("""
+        layer { type: "Data" top: "a" }
+        layer { type: "Convolution" bottom: "a" top: "b" convolution_param { num_output: 3 } }
+        layer { type: "Pooling" bottom: "b" top: "c" pooling_param { kernel_size: 3 } }
+        layer { type: "Concat" bottom: "c" bottom: "c" top: "d" }
+        layer { type: "LRN" bottom: "d" top: "e" }
+    """)
+    assert layers(cli, "m.prototxt")["e"][0] is None
+    assert json.loads(Path("printed.json").read_text())["layers"]["e"]["known_sizes"] == [
+        None, 6, None, None
+    ]  # fmt: skip
+    assert read_operator(Path("printed.json")).channels == 6
+
+
+@pytest.mark.parametrize(
+    ("given", "listed"), [("n n#3 n", "n n#3 n#3#3"), ("n n n#2", "n n#2#2 n#2")]
+)
+def test_no_layer_is_lost_to_another_of_its_name(cli, given, listed):
+    text = "".join(f'layer {{ name: "{name}" type: "LRN" }}' for name in given.split())
+    Path("m.prototxt").write_text(text)
+    assert list(layers(cli, "m.prototxt")) == listed.split()
+
+
 def test_caffes_defaults_repeated_names_and_unknown_sizes(cli):
     norm = 'layer { name: "n" type: "LRN" bottom: "b" top: "c" }'
     Path("m.prototxt").write_bytes(
@@ -197,7 +258,24 @@ def test_caffes_own_models(cli, model, sizes, parameters):
         ("m.prototxt", 'layer { type: "LRN" lrn_param { norm_region: BOTH } }', "BOTH"),
         ("m.prototxt", 'layer { name: "n" type: "LRN" lrn_param { local_size: 4 } }', "'n': local"),
         ("m.prototxt", 'layer { type: "LRN"', "cannot be read"),
-        ("m.prototxt", 'layers { layer { type: "lrn" } }', "upgrade_net_proto_text"),
+        ("m.prototxt", 'ir_version: 3\ngraph { node { op_type: "LRN" } }', "ONNX model as text"),
+        (
+            "m.prototxt",
+            "<\n ir_version: 8\n>\nmain (float x) => (float y) {}",
+            "ONNX model as text",
+        ),
+        ("m.pt", "PK\x03\x04", "export a PyTorch model to ONNX"),
+        ("d.json", '{"a": {"b": 1, /**/ "b": 2}}', "'b': given twice"),
+        ("d.json", '// \u20ac\u20ac\r{"a": 1\r  "b": 2}', "line 3 column 3"),
+        ("d.json", "{\n'a': 1}", "curly quote in line 2"),
+        ("d.json", "```json\n{}", "Markdown fence in line 1"),
+        ("d.json", "{\n# note\n}", "comment in line 2"),
+        ("d.json", "{\n/* open", "line 2"),
+        ("d.json", " \n", "empty"),
+        ("d.json", "[\n" + "1" * 5000 + "]", "line 2"),
+        ("d.json", "[" * 17 + "]" * 17, "nesting"),
+        ("d.json", '{"a":' * 100_000, "nesting"),
+        ("d.json", json.dumps({"layers": {"n": UNSIZED | {"known_sizes": 7}}}), "expected four"),
         ("m.prototxt", "a {" * 5000, "cannot be read"),
         ("m.prototxt", " " * (5 << 20), "at most"),
         ("m.prototxt", "base_lr: 0.01", "no layer is"),
@@ -205,10 +283,10 @@ def test_caffes_own_models(cli, model, sizes, parameters):
         ("m.onnx", "", "empty"),
         ("m.caffemodel", "\n\x07AlexNet", "must end in .onnx or .prototxt"),
     ],
-    ids=range(13),
+    ids=itertools.count(),
 )
-def test_a_bad_model_gets_one_line(cli, name, text, words):
-    Path(name).write_text(text)
+def test_a_bad_file_gets_one_line(cli, name, text, words):
+    Path(name).write_bytes(text.encode())
     code, printed = cli(f"check {name}")
     assert (code, name in printed, words in printed) == (1, True, True), printed
 

@@ -9,5 +9,17 @@ class Layer(NamedTuple):
     arguments: Mapping[str, Any]  # for the preset of the model's framework
     input: str  # the tensors' names in the model
     output: str
-    sizes: Sequence[int] | None  # N, C, H and W, if the file fixes them all
+    sizes: Sequence[int | None]  # N, C, H and W, with None where the file does not fix one
     data_type: str = "FLOAT32"
+    overrides: Mapping[str, Any] = {}  # options of the operator that the preset cannot express
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """The names, with # and its position added to each repeat of an earlier one."""
+    given, result = set(names), dict[str, None]()
+    for position, name in enumerate(names, 1):
+        if name in result:
+            while name in given or name in result:
+                name += f"#{position}"
+        result[name] = None
+    return list(result)

@@ -1,8 +1,9 @@
-"""The LRN layers of a Caffe .prototxt file, in the `layer` syntax and the older `layers`."""
+"""The LRN layers of a Caffe .prototxt file, in any of its three syntaxes."""
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from google.protobuf import (  # type: ignore[import-untyped]
 
 from service.analysis.models import Layer
 
-Shape = list[int]
+Shape = list[int | None]  # N, C, H and W, with None for a size that is not known
+_UNKNOWN: Shape = [None] * 4
 
 _LAYER = {
     "name": "string",
@@ -38,7 +40,11 @@ _SCHEMA = {
         "layers": "repeated OldLayer",
     },
     "Layer": _LAYER | {"type": "string"},
-    "OldLayer": _LAYER | {"type": "Word", "layer": "Layer"},
+    "OldLayer": _LAYER | {"type": "Word", "layer": "OldestLayer"},
+    "OldestLayer": dict.fromkeys(["name", "type"], "string")
+    | dict.fromkeys(["num_output", "kernelsize", "concat_dim", "local_size"], "uint32")
+    | dict.fromkeys(["pad", "stride"], "repeated uint32")
+    | dict.fromkeys(["alpha", "beta", "k"], "double"),
     "Shape": {"dim": "repeated int32"},
     "Input": {"shape": "repeated Shape"},
     "Window": {"num_output": "uint32", "global_pooling": "bool", "ceil_mode": "bool"}
@@ -52,40 +58,58 @@ _SCHEMA = {
 _REGIONS = ["ACROSS_CHANNELS", "WITHIN_CHANNEL"]
 _KEEPS_SHAPE = {"lrn", "relu", "prelu", "elu", "sigmoid", "tanh", "absval", "power", "dropout"}
 _KEEPS_SHAPE |= {"batchnorm", "scale", "bias", "eltwise", "split"}
+# An enum's value may be written as its number in caffe.proto, which is read as the word _NUMBER.
+_NUMBERS = [f"_{number}" for number in range(256)]
+_CUDNN, _FLOOR = ("CUDNN", "_2"), ("FLOOR", "_1")
+_KINDS = {"_3": "concat", "_4": "convolution", "_6": "dropout", "_15": "lrn", "_17": "pooling"}
+_KINDS |= {"_18": "relu", "_19": "sigmoid", "_22": "split", "_23": "tanh", "_25": "eltwise"}
+_KINDS |= {"_26": "power", "_35": "absval", "conv": "convolution", "pool": "pooling"}
 
 
 def layers(path: Path) -> Iterator[Layer]:
     net = _parse(path.read_text(json.detect_encoding(path.read_bytes()), "replace"))
     dims = net.get("input_dim", [])
-    given = _dims(net.get("input_shape", [])) or [
-        dims[at : at + 4] for at in range(0, len(dims), 4)
-    ]
-    shapes: dict[str, Shape | None] = dict(zip(net.get("input", []), given, strict=False))
-    for layer in net.get("layer", []) + net.get("layers", []):
-        if "layer" in layer:
-            raise ValueError("it has Caffe's first syntax; convert it with upgrade_net_proto_text")
-        kind, bottoms, tops = layer.get("type", "").lower(), layer.get("bottom"), layer.get("top")
-        inputs = [shapes.get(name) for name in bottoms or []]
-        known = [each for each in inputs if each and len(each) == 4 and min(each) > 0]
-        shape = _output_shape(kind, layer, known) if inputs and known == inputs else None
-        shapes |= dict.fromkeys(tops or [], shape)
-        if kind == "input" and (given := _dims(layer.get("input_param", {}).get("shape", []))):
-            shapes |= zip(tops or [], given * len(tops or []), strict=False)
+    given = net.get("input_shape") or [{"dim": dims[at : at + 4]} for at in range(0, len(dims), 4)]
+    shapes = dict(zip(net.get("input", []), map(_declared, given), strict=False))
+    for layer in map(_upgraded, net.get("layer", []) + net.get("layers", [])):
+        kind, bottoms, tops = layer["type"], layer.get("bottom", [""]), layer.get("top", [""])
+        shape = _output_shape(layer, [shapes.get(name, _UNKNOWN) for name in bottoms])
+        shape = [size if size and 0 < size < 2**32 else None for size in shape]
+        given = layer.get("input_param", {}).get("shape", []) if kind == "input" else []
+        shapes |= zip(tops, cycle([*map(_declared, given)] or [shape]), strict=False)
         if kind == "lrn":
             arguments = layer.get("lrn_param", {})
-            arguments.pop("engine", None)
-            top = (tops or [""])[0]
-            yield Layer(layer.get("name") or top, arguments, (bottoms or [""])[0], top, shape)
+            # Caffe's own engine ignores k within a channel. Its cuDNN engine does not.
+            uses_k = arguments.pop("engine", None) in _CUDNN and "k" in arguments
+            overrides = {"bias": arguments["k"]} if uses_k else {}
+            name = layer.get("name") or tops[0]
+            yield Layer(name, arguments, bottoms[0], tops[0], shape, overrides=overrides)
 
 
-def _dims(shapes: list[dict[str, Any]]) -> list[Shape]:
-    return [each.get("dim", []) for each in shapes]
+def _declared(shape: dict[str, Any]) -> Shape:
+    dims = shape.get("dim", [])
+    return [size if size > 0 else None for size in dims] if len(dims) == 4 else _UNKNOWN
+
+
+def _upgraded(layer: dict[str, Any]) -> dict[str, Any]:
+    """A layer of any syntax in the newest one, with its type in lower case."""
+    oldest = layer.get("layer", {})
+    kind = (layer | oldest).get("type", "").lower()
+    kind = _KINDS.get(kind, kind)
+    if oldest:
+        options = oldest | {"kernel_size": [oldest.get("kernelsize", 1)]}
+        if kind == "lrn":
+            options = {name: value for name, value in oldest.items() if name in _SCHEMA["Lrn"]}
+        layer = layer | {"name": oldest.get("name"), f"{kind}_param": options}
+    return layer | {"type": kind}
 
 
 def _parse(text: str) -> dict[str, Any]:
+    if re.search(r"^[< \t]*ir_version *:", text, re.MULTILINE):
+        raise ValueError("it is an ONNX model as text; save it in binary form, named .onnx")
     # Forks of Caffe add enum values, so every upper-case word in the file is made one.
-    words = {"DEFAULT", *re.findall(r"\b[A-Z][A-Z0-9_]*\b", text, re.ASCII)} - {*_REGIONS}
-    classes = _message_classes({"Word": sorted(words), "Region": _REGIONS})
+    words = {*re.findall(r"\b[A-Z][A-Z0-9_]*\b", text, re.ASCII)} - {*_REGIONS}
+    classes = _message_classes({"Word": _NUMBERS + sorted(words), "Region": _REGIONS})
     try:
         net = text_format.Parse(text, classes["Net"](), allow_unknown_field=True)
         _refuse_unknown_lrn_fields(text)
@@ -96,7 +120,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _refuse_unknown_lrn_fields(text: str) -> None:
-    """The parser would pass over a misspelt field too, and its default would be used."""
+    """Refuse a misspelt field of lrn_param, which the parser would skip in favour of a default."""
     tokens, inside, previous = text_format.Tokenizer(text.split("\n")), False, ""
     while not tokens.AtEnd():
         if inside and tokens.token == ":" and previous not in (*_SCHEMA["Lrn"], "lrn_param"):
@@ -123,19 +147,21 @@ def _message_classes(enums: dict[str, list[str]]) -> dict[str, Any]:
     return classes
 
 
-def _output_shape(kind: str, layer: dict[str, Any], inputs: list[Shape]) -> Shape | None:
-    """None for the kinds of layer that are not followed. They seldom come before an LRN."""
+def _output_shape(layer: dict[str, Any], inputs: list[Shape]) -> Shape:
+    """The sizes of a layer's output. Only the kinds that often precede an LRN are followed."""
     batch, channels, *plane = first = inputs[0]
+    kind = layer["type"]
     options = layer.get(f"{kind}_param", {})
     if kind in _KEEPS_SHAPE:
         return first
     if kind == "concat":
         axis = options.get("concat_dim", options.get("axis", 1)) % 4
-        return [*first[:axis], sum(each[axis] for each in inputs), *first[axis + 1 :]]
-    if kind not in ("convolution", "pooling"):
-        return None
-    plane = [_positions(options, at, length, kind == "pooling") for at, length in enumerate(plane)]
-    return [batch, options.get("num_output", channels), *plane]
+        parts = [each[axis] or 0 for each in inputs]
+        return [*first[:axis], sum(parts) if all(parts) else None, *first[axis + 1 :]]
+    if kind not in ("convolution", "pooling", "padding"):
+        return _UNKNOWN
+    plane = [n and _positions(options, axis, n, kind == "pooling") for axis, n in enumerate(plane)]
+    return [batch, options.get("num_output") if kind == "convolution" else channels, *plane]
 
 
 def _positions(options: dict[str, Any], axis: int, length: int, pooling: bool) -> int:
@@ -149,7 +175,7 @@ def _positions(options: dict[str, Any], axis: int, length: int, pooling: bool) -
         return 1
     pad, stride = option("pad", 0), option("stride", 1) or 1
     room = length + 2 * pad - option("dilation", 1) * (option("kernel", 1) - 1) - 1
-    if not pooling or options.get("round_mode") == "FLOOR" or not options.get("ceil_mode", True):
+    if not pooling or options.get("round_mode") in _FLOOR or not options.get("ceil_mode", True):
         return room // stride + 1
     # Pooling rounds up, but a last window must not start in the padding.
     count = -(-room // stride) + 1

@@ -32,7 +32,7 @@ def layers(path: Path) -> Iterator[Layer]:
         if any(isinstance(name, bytes) for name in (node.name, x.name, output)):
             raise ValueError("an LRN node has a name that is not UTF-8")
         arguments = {name: _as_written(each.value) for name, each in node.attributes.items()}
-        type_name = x.dtype.name if x.dtype else "FLOAT"
+        type_name = x.dtype.name if x.dtype else "UNKNOWN"
         data_type = "FLOAT32" if type_name == "FLOAT" else type_name
         yield Layer(node.name or output, arguments, x.name, output, _sizes(x.shape), data_type)
 
@@ -42,9 +42,9 @@ def _as_written(value: Any) -> Any:
     return float(str(np.float32(value))) if isinstance(value, float) else value
 
 
-def _sizes(shape: Any) -> list[int] | None:
-    if shape is None or len(shape) < 2 or not all(type(size) is int and size > 0 for size in shape):
-        return None
+def _sizes(shape: Any) -> list[int | None]:
+    if shape is None or len(shape) < 2:
+        return [None] * 4
+    batch, channels, *rest = (size if type(size) is int and size > 0 else 0 for size in shape)
     # ONNX takes any number of axes after C. None of them is summed over, so they can be merged.
-    batch, channels, *rest = shape
-    return [batch, channels, math.prod(rest[:-1]), math.prod(rest[-1:])]
+    return [size or None for size in (batch, channels, math.prod(rest[:-1]), math.prod(rest[-1:]))]
