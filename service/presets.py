@@ -5,14 +5,17 @@ Each function returns keyword arguments: `lrn(x, **presets.pytorch(5, k=2))`.
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, cast
 
 from .errors import InvalidDescriptorError, safe_repr
+from .spec.layouts import Layout, parse_layout_with_depth
 from .spec.parameters import (
     UINT_MAX,
-    Options,
+    EvenWindow,
+    Region,
     checked,
     finite_float32,
+    fitted_to_layout,
     from_arguments,
     one_of,
     scalar,
@@ -23,27 +26,56 @@ from .spec.parameters import (
 __all__ = ["caffe", "cudnn", "onednn", "onnx", "openvino", "pytorch", "tensorflow"]
 
 
-class Arguments(Options):
+# Each type has only the keys that its presets set, so a type checker allows the others beside them.
+class Arguments(TypedDict):
     local_size: int
+    alpha: float
+    beta: float
+    bias: float
+
+
+class PyTorchArguments(Arguments):
+    even_window: EvenWindow
+
+
+class TensorFlowArguments(Arguments):
+    layout: Layout
+
+
+class RegionArguments(Arguments, total=False):
+    cross_channel: bool
+    cross_channel_region: Region
+    missing_axis_factor: int
 
 
 def onnx(size: int, alpha: float = 0.0001, beta: float = 0.75, bias: float = 1.0) -> Arguments:
-    """ONNX's LRN."""
+    """ONNX's LRN. For example, `lrn(x, **presets.onnx(5, bias=2))`."""
     return _arguments(checked("size", window_size, size), alpha, beta, bias)
 
 
-def pytorch(size: int, alpha: float = 0.0001, beta: float = 0.75, k: float = 1.0) -> Arguments:
-    """torch.nn.functional.local_response_norm."""
+def pytorch(
+    size: int, alpha: float = 0.0001, beta: float = 0.75, k: float = 1.0
+) -> PyTorchArguments:
+    """torch.nn.functional.local_response_norm. For example, `lrn(x, **presets.pytorch(4, k=2))`."""
     size = checked("size", window_size, size)
-    return _arguments(size, alpha, beta, k, even_window="AHEAD" if size % 2 else "BEHIND")
+    return {**_arguments(size, alpha, beta, k), "even_window": "AHEAD" if size % 2 else "BEHIND"}
 
 
 def tensorflow(
-    depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5
-) -> Arguments:
-    """tf.nn.local_response_normalization, whose arrays are NHWC."""
+    depth_radius: int = 5,
+    bias: float = 1.0,
+    alpha: float = 1.0,
+    beta: float = 0.5,
+    *,
+    layout: Layout = "NHWC",
+) -> TensorFlowArguments:
+    """tf.nn.local_response_normalization, whose arrays are NHWC unless `layout` says otherwise.
+
+    For example, `lrn(image, **presets.tensorflow(2, layout="HWC"))`.
+    """
     size = 2 * checked("depth_radius", whole_number, depth_radius, 0, UINT_MAX // 2) + 1
-    return _arguments(size, alpha, beta, bias, alpha_factor=size, layout="NHWC")
+    layout = checked("layout", parse_layout_with_depth, layout)
+    return {**_arguments(size, alpha, beta, bias, alpha_factor=size), "layout": layout}
 
 
 def caffe(
@@ -52,8 +84,11 @@ def caffe(
     beta: float = 0.75,
     k: float = 1.0,
     norm_region: str = "ACROSS_CHANNELS",
-) -> Arguments:
-    """Caffe's LRN layer. Within a channel Caffe ignores k, and so does this."""
+) -> RegionArguments:
+    """Caffe's LRN layer. Within a channel Caffe ignores k, and so does this.
+
+    For example, `lrn(x, **presets.caffe(3, alpha=5e-5, norm_region="WITHIN_CHANNEL"))`.
+    """
     size = checked("local_size", window_size, local_size)
     regions = Literal["ACROSS_CHANNELS", "WITHIN_CHANNEL"]
     region = checked("norm_region", one_of(regions), norm_region)
@@ -65,7 +100,10 @@ def caffe(
 
 
 def cudnn(n: int = 5, alpha: float = 0.0001, beta: float = 0.75, k: float = 2.0) -> Arguments:
-    """cudnnSetLRNDescriptor's lrnN, lrnAlpha, lrnBeta and lrnK, within cuDNN's limits."""
+    """cudnnSetLRNDescriptor's lrnN, lrnAlpha, lrnBeta and lrnK, within cuDNN's limits.
+
+    For example, `lrn(x, **presets.cudnn(5, k=1))`.
+    """
     arguments = _arguments(checked("n", whole_number, n, 1, 16), alpha, beta, k)
     for name, value, least in (("k", k, 1e-5), ("beta", beta, 0.01)):
         if value < least:
@@ -75,18 +113,25 @@ def cudnn(n: int = 5, alpha: float = 0.0001, beta: float = 0.75, k: float = 2.0)
 
 def onednn(
     local_size: int, alpha: float, beta: float, k: float, algorithm: str = "lrn_across_channels"
-) -> Arguments:
-    """oneDNN's LRN primitive; the other algorithm is lrn_within_channel."""
+) -> RegionArguments:
+    """oneDNN's LRN primitive. The other algorithm is lrn_within_channel.
+
+    For example, `lrn(x, **presets.onednn(5, 1e-4, 0.75, 1))`.
+    """
     algorithms = Literal["LRN_ACROSS_CHANNELS", "LRN_WITHIN_CHANNEL"]
     within = checked("algorithm", one_of(algorithms, "DNNL_"), algorithm) == "LRN_WITHIN_CHANNEL"
     size = checked("local_size", window_size, local_size)
-    return _centred(size, alpha, beta, k, (2, 3) if within else (1,))
+    if within:
+        return {**_centred(size, alpha, beta, k, (2, 3)), "missing_axis_factor": size}
+    return _centred(size, alpha, beta, k, (1,))
 
 
 def openvino(
     axes: Sequence[int], alpha: float = 1.0, beta: float = 0.5, bias: float = 1.0, size: int = 5
-) -> Arguments:
+) -> RegionArguments:
     """OpenVINO's LRN-1, with its Python defaults, for axes [1], [2, 3] and [1, 2, 3].
+
+    For example, `lrn(x, **presets.openvino([2, 3], size=3))`.
 
     An even size follows OpenVINO's code, which sums size - 1 elements. Its specification says
     size + 1.
@@ -97,8 +142,11 @@ def openvino(
     return _centred(checked("size", window_size, size), alpha, beta, bias, numbers)
 
 
-def from_name(name: Any, arguments: Mapping[str, Any]) -> Arguments:
+def from_name(name: Any, arguments: Mapping[str, Any], layout: Any = None) -> dict[str, Any]:
     """Call a preset whose name and arguments came from a command line or a request.
+
+    `layout` is the one that was given beside it, if any. The result holds only the operator's
+    parameters and a layout.
 
     Raises TypeError if there is no such preset, or if it does not take those arguments.
     """
@@ -116,21 +164,16 @@ def from_name(name: Any, arguments: Mapping[str, Any]) -> Arguments:
     given = dict(arguments)
     if isinstance(given.get("axes"), str):  # a list in text, such as 2,3 or [2, 3]
         given["axes"] = [scalar(each.strip()) for each in given["axes"].strip("[]").split(",")]
-    result: Arguments = preset(**given)
-    return result
+    return dict(fitted_to_layout(preset(**given) | ({} if layout is None else {"layout": layout})))
 
 
-_REGIONS: dict[tuple[int, ...], dict[str, Any]] = {
-    (1,): {},
-    (2, 3): {"cross_channel": False},
-    (1, 2, 3): {"cross_channel_region": "VOLUME"},
-}
+_AXES = ((1,), (2, 3), (1, 2, 3))
 
 
 def _axes(axes: Any) -> tuple[int, ...]:
     listed = axes if hasattr(axes, "__iter__") else [axes]
     numbers = tuple(sorted(whole_number(axis, -4, 3) % 4 for axis in listed))
-    if numbers not in _REGIONS:
+    if numbers not in _AXES:
         raise ValueError(
             f"this operator sums over [1], [2, 3] or [1, 2, 3], found {safe_repr(axes)}; "
             "transpose the array so that the axes are one of those"
@@ -138,17 +181,24 @@ def _axes(axes: Any) -> tuple[int, ...]:
     return numbers
 
 
-def _centred(size: int, alpha: float, beta: float, bias: float, axes: tuple[int, ...]) -> Arguments:
-    """An even size loses an element, yet alpha is divided by the whole size on every axis."""
+def _centred(
+    size: int, alpha: float, beta: float, bias: float, axes: tuple[int, ...]
+) -> RegionArguments:
+    """For frameworks that drop an even size's extra element, and divide once for each axis."""
     window = size - 1 + size % 2
-    return _arguments(window, alpha, beta, bias, window / size ** len(axes), **_REGIONS[axes])
+    arguments = cast(
+        RegionArguments, _arguments(window, alpha, beta, bias, window / size ** len(axes))
+    )
+    if axes == (2, 3):
+        arguments["cross_channel"] = False
+    if axes == (1, 2, 3):
+        arguments["cross_channel_region"] = "VOLUME"
+    return arguments
 
 
 def _arguments(
-    size: int, alpha: float, beta: float, bias: float, alpha_factor: float = 1, **options: Any
+    size: int, alpha: float, beta: float, bias: float, alpha_factor: float = 1
 ) -> Arguments:
     alpha = checked("alpha", finite_float32, alpha) * alpha_factor
-    arguments: Any = {"alpha": alpha, "beta": beta, "bias": bias, **options}
-    from_arguments(size, arguments)
-    result: Arguments = {"local_size": size, **arguments}  # type: ignore[typeddict-item]
-    return result
+    from_arguments(size, {"alpha": alpha, "beta": beta, "bias": bias})  # refuses what is not finite
+    return {"local_size": size, "alpha": alpha, "beta": beta, "bias": bias}

@@ -5,7 +5,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from service import errors
+from service import Client, errors
 from service.kernels import lrn, lrn_grad
 from tests import oracle
 from tests.samples import REGIONS, STRONG, tensor
@@ -40,8 +40,6 @@ def test_every_layout_gives_the_nchw_result_with_its_own_axes(region):
 
 @pytest.mark.parametrize("layout", ["CHW", "HWC", "NCW", "HWCN", "C"])
 def test_the_sdk_takes_any_layout(small_server, layout):
-    from service import Client
-
     x = nchw_tensor(layout)
     with Client(small_server.url) as client:
         found = client.lrn(arranged(x, layout), 3, layout=layout, **STRONG)
@@ -58,3 +56,50 @@ def test_three_axes_need_a_layout_and_the_error_offers_both():
 def test_a_bad_layout_is_refused(layout):
     with pytest.raises(errors.InvalidDescriptorError, match="layout: expected C and any of"):
         lrn(np.ones((2, 3, 4), np.float32), 3, layout=layout)
+
+
+def volumes(layout, memory):
+    """An array with these axes, whose memory is in another order, and the same in 4-D."""
+    x = tensor((2 if "N" in layout else 1, 7, 3, 4, 5))
+    stored = np.einsum(f"NCDHW->{memory}", x).copy()
+    return np.einsum(f"{memory}->{layout}", stored), x
+
+
+@pytest.mark.parametrize(
+    ("layout", "memory"),
+    [("NCDHW", "NCDHW"), ("NCDHW", "NDHWC"), ("NCDHW", "WHDCN"), ("NDHWC",) * 2, ("CDHW",) * 2],
+)
+def test_a_depth_across_channels(small_server, layout, memory):
+    x, ncdhw = volumes(layout, memory)
+    options = {"layout": layout, **STRONG}
+    with Client(small_server.url) as client:
+        sent = client.lrn(x, 4, **options)
+    out = np.zeros(x.shape, x.dtype)
+    for found, gradient in [
+        (sent, False),
+        (lrn(x, 4, backend="numpy", **options), False),
+        (lrn(x, 4, backend="numpy", out=out, **options), False),
+        (lrn_grad(x, x, 4, backend="numpy", **options), True),
+    ]:
+        assert found.shape == x.shape
+        found = np.einsum(f"{layout}->{'N' * ('N' in layout)}CDHW", found).reshape(ncdhw.shape)
+        for at in range(3):
+            image = ncdhw[:, :, at]
+            oracle.check(found[:, :, at], image, 4, image if gradient else None, **STRONG)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"layout": "NCHWD"}, "directly before H"),
+        ({"layout": "NDDHC"}, "D once"),
+        ({"layout": "NDHWX"}, "expected C and any of"),
+        ({"layout": "NCDHW", "cross_channel": False}, "across channels"),
+        ({"layout": "NCDHW", "cross_channel_region": "VOLUME"}, "across channels"),
+        ({"layout": "NCDHW", "out": np.empty((2, 3, 4, 5, 6), "f4", "F")}, "out: expected D"),
+        ({}, "NCDHW"),
+    ],
+)
+def test_a_depth_that_cannot_work_is_refused(options, words):
+    with pytest.raises(errors.LrnError, match=words):
+        lrn(np.ones((2, 3, 4, 5, 6), np.float32), 3, backend="numpy", **options)

@@ -156,7 +156,7 @@ def dense_plan(
     gradient: bool,
 ) -> Plan | None:
     """The plan for operands that share this geometry, if `run` can take them as they lie."""
-    if len(shape) != len(layout) or 0 in shape:
+    if len(shape) != len(layout) or 0 in shape or "D" in layout:
         return None
     sizes, strides = in_nchw_order(shape, layout, 1), in_nchw_order(byte_strides, layout, 0)
     order = order_of_strides(strides)

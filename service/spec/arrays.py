@@ -1,14 +1,16 @@
 """The arrays that users hold (NumPy, CuPy, PyTorch), seen as N, C, H, W views with no copy."""
 
+import mmap
 import sys
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..errors import InvalidTensorError
 from .data_types import DIRECTML_TYPES, DataType, check_data_type, wrong_data_type
-from .layouts import NCHW, Layout, as_nchw, check_shape, from_nchw
+from .layouts import NCHW, Layout, as_nchw, check_shape, depth_merges, depth_of, from_nchw
 
 # A NumPy or CuPy array, or at the public surface a PyTorch tensor. They share no static type.
 Array: TypeAlias = Any
@@ -114,8 +116,14 @@ def operands(
         check_alike("input_gradient", gradient, first)
     if out is None:
         result = empty_like(first)
+        if not depth_merges(result.shape, result.strides, layout):
+            result = np.empty_like(result, order="C")
     else:
         result = _writable_view(out, first, view)
+        if not depth_merges(result.shape, result.strides, layout):
+            raise InvalidTensorError(
+                f"out: expected D directly outside H in memory, found strides {result.strides}"
+            )
         inputs = [each.copy("K") if _may_overlap(each, result) else each for each in inputs]
         mark_changed(out)
     return [as_nchw(each, layout) for each in (*inputs, result)]
@@ -175,10 +183,32 @@ def overlaps_itself(array: Array) -> bool:
 
 def _may_overlap(one: Array, other: Array) -> bool:
     if isinstance(one, np.ndarray):
-        return np.may_share_memory(one, other)
+        return np.may_share_memory(one, other) or _overlap_in_a_file(one, other)
     # CuPy's own test misses two views of memory that another library owns.
     (start, stop), (other_start, other_stop) = map(_device_bounds, (one, other))
     return start < other_stop and other_start < stop
+
+
+def _overlap_in_a_file(one: Array, other: Array) -> bool:
+    """Whether two np.memmap views lie on the same bytes of a file, which has two addresses."""
+    if not ((first := _place_in_file(one)) and (second := _place_in_file(other))):
+        return False
+    (path, start, stop), (other_path, other_start, other_stop) = first, second
+    try:
+        return start < other_stop and other_start < stop and Path(path).samefile(other_path)
+    except (OSError, TypeError):  # a file that has no name, or has lost it, may be either
+        return True
+
+
+def _place_in_file(array: Array) -> tuple[Any, int, int] | None:
+    """The file's path and the array's bounds in it, if the array is a view of a np.memmap."""
+    whole = array
+    while not (isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)):
+        if (whole := getattr(whole, "base", None)) is None:
+            return None
+    shift = whole.offset - whole.ctypes.data
+    start, stop = np.lib.array_utils.byte_bounds(array)
+    return whole.filename, start + shift, stop + shift
 
 
 def _device_bounds(array: Array) -> tuple[int, int]:
@@ -195,7 +225,8 @@ def mark_changed(array: Array) -> None:
 
 def returned_like(original: Array, result: Array, layout: Layout) -> Array:
     """An NCHW host result in the caller's axis order, and as a tensor if they gave one."""
-    result = from_nchw(result, layout)
+    depth = depth_of(np.shape(original), layout) if "D" in layout else 1
+    result = from_nchw(result, layout, depth)
     if not is_torch(original):
         return result
     torch = sys.modules["torch"]

@@ -1,4 +1,7 @@
-"""A layout names an array's axes: any order of N, C, H and W, of which only C is required."""
+"""A layout names an array's axes: any order of N, C, H and W, of which only C is required.
+
+Across channels it may also have a depth, D, directly before H. The two are then taken as one axis.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -10,13 +13,21 @@ Layout: TypeAlias = str
 
 NCHW = "NCHW"
 
+# By rank: for a caller whose layout has C last, and for any other.
 _ADVICE = {
-    2: "NC for a batch of vectors, or CW for one sequence",
-    3: "CHW for one image, or NCW for a batch of sequences",
+    1: ("C", "C"),
+    2: ("NC for a batch of vectors", "NC for a batch of vectors, or CW for one sequence"),
+    3: (
+        "HWC for one image, or NWC for a batch of sequences",
+        "CHW for one image, or NCW for a batch of sequences",
+    ),
+    4: ("NHWC", NCHW),
+    5: ("NDHWC", "NCDHW"),
 }
 
 
 def parse_layout(value: Any) -> Layout:
+    """A layout with no D."""
     layout = value.upper() if isinstance(value, str) else ""
     if "C" not in layout or not set(layout) <= set(NCHW) or len(set(layout)) < len(layout):
         raise ValueError(
@@ -26,15 +37,34 @@ def parse_layout(value: Any) -> Layout:
     return layout
 
 
-def check_rank(name: str, rank: int, layout: Layout) -> None:
-    if rank != len(layout):
-        advice = "reshape it"
-        if 1 <= rank <= 4:
-            advice = f"name its axes with a layout: {_ADVICE.get(rank, NCHW if rank == 4 else 'C')}"
-        raise InvalidTensorError(
-            f"{name}: expected {len(layout)} dimensions ({', '.join(layout)}), found {rank}; "
-            + advice
+def parse_layout_with_depth(value: Any) -> Layout:
+    layout = value.upper() if isinstance(value, str) else ""
+    if "D" not in layout:
+        return parse_layout(value)
+    if layout.count("D") > 1 or "DH" not in layout:
+        raise ValueError(
+            f"expected D once, directly before H, as in NCDHW or NDHWC; found {safe_repr(value)}"
         )
+    parse_layout(without_depth(layout))
+    return layout
+
+
+def without_depth(layout: Layout) -> Layout:
+    """The layout of the same array once D and H are one axis."""
+    return layout.replace("D", "")
+
+
+def check_rank(name: str, rank: int, layout: Layout) -> None:
+    if rank == len(layout):
+        return
+    advice = "reshape it"
+    if rank in _ADVICE:
+        advice = f"name its axes with a layout: {_ADVICE[rank][not layout.endswith('C')]}"
+        if layout == "NHWC":
+            advice += " (in Python, presets.tensorflow takes the layout among its own arguments)"
+    raise InvalidTensorError(
+        f"{name}: expected {len(layout)} dimensions ({', '.join(layout)}), found {rank}; {advice}"
+    )
 
 
 def check_shape(name: str, shape: Sequence[int], layout: Layout) -> None:
@@ -44,22 +74,41 @@ def check_shape(name: str, shape: Sequence[int], layout: Layout) -> None:
 
 
 def in_nchw_order(values: Sequence[int], layout: Layout, missing: int) -> tuple[int, ...]:
-    """Sizes or strides for N, C, H and W, from those of a layout's axes."""
+    """Sizes or strides for N, C, H and W, from those of a layout's axes. D's is left out."""
     return tuple(values[layout.index(axis)] if axis in layout else missing for axis in NCHW)
 
 
 def as_nchw(array: Any, layout: Layout) -> Any:
-    """A 4-D view, in which an axis that the layout lacks has size 1."""
+    """A 4-D view, in which an axis that the layout lacks has size 1, and H takes D in.
+
+    It is a copy if `depth_merges` is false.
+    """
     if layout == NCHW:
         return array
+    if (at := layout.find("D")) >= 0:
+        array = array.reshape(*array.shape[:at], -1, *array.shape[at + 2 :])
+        layout = without_depth(layout)
     return array[(..., *[None] * (4 - len(layout)))].transpose(*map(_padded(layout).index, NCHW))
 
 
-def from_nchw(array: Any, layout: Layout) -> Any:
-    """The inverse of `as_nchw`."""
+def from_nchw(array: Any, layout: Layout, depth: int = 1) -> Any:
+    """The inverse of `as_nchw`. `depth` is the size of D, if the layout has one."""
     if layout == NCHW:
         return array
+    if (at := layout.find("D")) >= 0:
+        merged = from_nchw(array, without_depth(layout))
+        return merged.reshape(*merged.shape[:at], depth, -1, *merged.shape[at + 1 :])
     return array.transpose(*map(NCHW.index, _padded(layout)))[(..., *[0] * (4 - len(layout)))]
+
+
+def depth_of(shape: Sequence[int], layout: Layout) -> int:
+    return shape[layout.index("D")] if "D" in layout else 1
+
+
+def depth_merges(shape: Sequence[int], strides: Sequence[int], layout: Layout) -> bool:
+    """Whether one stride can step through D and H together. True if there is no D."""
+    at = layout.find("D")
+    return at < 0 or 1 in shape[at : at + 2] or strides[at] == shape[at + 1] * strides[at + 1]
 
 
 @cache

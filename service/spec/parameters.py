@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import InvalidDescriptorError, safe_repr
 from .hints import hint
-from .layouts import NCHW, Layout, parse_layout
+from .layouts import NCHW, Layout, parse_layout_with_depth
 
 UINT_MAX = 2**32 - 1
 FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that float32 rounds to infinity
@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     even_window: EvenWindow
     cross_channel_region: Region
     layout: Layout
+    missing_axis_factor: int  # from `presets.onednn`; see `fitted_to_layout`
 
 
 class Parameters(NamedTuple):
@@ -147,15 +148,30 @@ OPTION_RULES: dict[str, Callable[[Any], Any]] = {
     "cross_channel": parse_bool,
     "even_window": one_of(EvenWindow),
     "cross_channel_region": one_of(Region),
-    "layout": parse_layout,
+    "layout": parse_layout_with_depth,
 }
 _ARGUMENTS = ("local_size", *OPTION_RULES)
+
+
+def fitted_to_layout(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Replace `missing_axis_factor`: it multiplies alpha for each of H and W that the layout lacks.
+
+    oneDNN divides by the size once for each spatial axis, and its preset cannot see the array.
+    """
+    if "missing_axis_factor" not in options:
+        return options
+    fitted = dict(options)
+    factor = checked("missing_axis_factor", window_size, fitted.pop("missing_axis_factor"))
+    layout = checked("layout", parse_layout_with_depth, fitted.get("layout", NCHW))
+    alpha = checked("alpha", finite_float32, fitted.get("alpha", Parameters(1).alpha))
+    fitted["alpha"] = alpha * factor ** (("H" not in layout) + ("W" not in layout))
+    return fitted
 
 
 def from_arguments(local_size: int, options: Mapping[str, Any]) -> tuple[Parameters, Layout]:
     """Check the arguments of a Python call."""
     values = {}
-    for name, value in options.items():
+    for name, value in fitted_to_layout(options).items():
         if name not in OPTION_RULES:
             raise TypeError(f"unexpected argument {name!r}; {hint(name, _ARGUMENTS)}")
         values[name] = checked(name, OPTION_RULES[name], value)
@@ -163,6 +179,10 @@ def from_arguments(local_size: int, options: Mapping[str, Any]) -> tuple[Paramet
     parameters = Parameters(checked("local_size", window_size, local_size), **values)
     region = parameters.cross_channel_region
     checked("cross_channel_region", check_region, parameters.cross_channel, region)
+    if "D" in layout and parameters.windowed_axes != (1,):
+        raise InvalidDescriptorError(
+            f"layout: a D is allowed only where the region is across channels, found {layout}"
+        )
     return parameters, layout
 
 

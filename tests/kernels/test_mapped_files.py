@@ -1,0 +1,50 @@
+"""An input and an output that are two mappings of one file overlap, at different addresses."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+from service.kernels import lrn
+from service.spec import arrays
+from tests import oracle
+from tests.samples import STRONG, tensor
+
+X = tensor((4, 40, 30, 30))
+
+
+@pytest.fixture
+def path(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    return tmp_path / "x.npy"
+
+
+def is_copied(x, out):
+    source, _ = arrays.operands([x], out, "NCHW", arrays.host_view)
+    return not np.shares_memory(source, x)
+
+
+def test_one_file_mapped_twice(backend, path):
+    x, out = np.load(path, "r"), np.load(path, "r+")
+    lrn(x, 5, out=out, backend=backend, **STRONG)
+    oracle.check(np.load(path), X, 5, **STRONG)
+
+
+def test_only_views_of_the_same_bytes_are_copied(path):
+    x, out = np.load(path, "r"), np.load(path, "r+")
+    assert is_copied(np.asarray(x)[:2], out[1:3].view(np.ndarray))
+    assert is_copied(x[1:2], np.memmap(path, "f4", "r+", x.offset + X[0].nbytes, X[:1].shape))
+    assert not is_copied(x[:2], out[2:])
+    assert not is_copied(x[:1], np.memmap(path, "f4", "r+", x.offset + X[0].nbytes, X[:1].shape))
+    np.save(other := path.with_name("other.npy"), X)
+    assert not is_copied(x, np.load(other, "r+"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be removed")
+def test_a_file_with_two_names_or_none(path):
+    os.link(path, link := path.with_name("link.npy"))
+    x, out = np.load(path, "r"), np.load(link, "r+")
+    assert is_copied(x, out)
+    link.unlink()
+    assert is_copied(x, out)
