@@ -1,110 +1,162 @@
-"""Runs the app under uvicorn, in this process or in several workers."""
+"""Runs the app under uvicorn, in this process or in several workers, and decides when to exit."""
 
+import asyncio
 import gc
 import logging
 import os
 import signal
 import socket
 import ssl
-from contextlib import ExitStack, suppress
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
+from multiprocessing.connection import Connection
+from types import FrameType
 from typing import Any, NoReturn
 
 import prometheus_client
 import uvicorn
-from fastapi import FastAPI
 
-from service import supervisor
 from service.api import app_around
 from service.core import logs
 from service.core.engine import Engine
+from service.core.metrics import worker_metrics
 from service.core.settings import Settings
-from service.core.workers import ALONE, WorkerGroup
-from service.errors import BackendUnavailableError
-from service.machine import raise_file_limit
-from service.web.burst_server import BurstServer
+from service.core.workers import ALONE, SupervisedGroup, WorkerGroup
+from service.errors import LrnError
+from service.machine import file_budget
+from service.supervisor import STARTUP_FAILURE, Supervisor
 from service.web.connections.limits import ConnectionLimits
+from service.web.connections.listeners import bound_sockets, url_of
 from service.web.connections.uvicorn_protocol import BufferedHttpProtocol
+from service.web.request_log import RequestLog
 
 # Longer than the idle time of common proxies and load balancers, so that they close first.
 _KEEP_ALIVE_SECONDS = 75
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# uvloop accepts one connection a turn from each descriptor. Under load a turn is slow, so with one
+# descriptor a probe would wait long behind a burst of connections. Windows has no uvloop.
+_LISTENER_COPIES = 0 if sys.platform == "win32" else 15
+_WATCH_SECONDS = 0.25
+_EXIT_GRACE_SECONDS = 1  # after the shutdown timeout, for cutting requests off and logging them
 
+_logger = logging.getLogger("lrn")
 _at_exit = ExitStack()
 
 
-def serve(settings: Settings) -> None:
-    # uvicorn raises the signal again once it has shut down, and that ends the process here.
-    _on_stop(_exit_now)
+def serve(settings: Settings) -> NoReturn:
+    """Serve until a signal comes or the back end fails for good, and then end the process."""
+    _on_signals(lambda: _exit_now(0))  # there is nothing to drain yet
+    logs.configure(settings)
+    logs.announce(settings)
+    _check_tls(settings)
+    with _at_exit:
+        listeners = _at_exit.enter_context(bound_sockets(settings))
+        if settings.workers == 1:
+            _Server(settings, ALONE).start(listeners)
+        supervisor = Supervisor(settings.workers, partial(_work, settings, listeners))
+        _on_signals(supervisor.stop, "SIGHUP", "SIGQUIT")
+        try:
+            status = supervisor.run()
+        finally:
+            for listener in listeners:  # or the system would accept calls that nobody answers
+                listener.close()
+            supervisor.drain(_seconds_to_stop(settings))
+    _exit_now(status)
+
+
+def _work(settings: Settings, listeners: list[socket.socket], parent: Connection) -> None:
+    """A worker's main function."""
+    _on_signals(lambda: _exit_now(0))
     logs.configure(settings)
     try:
-        with _at_exit:
-            _run(settings)
-    except ssl.SSLError as error:
-        raise OSError(f"the TLS certificate, key or authorities cannot be used: {error}") from None
-    except SystemExit as stop:  # uvicorn has logged why, and its code means something else here
-        _exit_now(code=1 if stop.code else 0)
+        _Server(settings, SupervisedGroup(settings.workers, parent)).start(listeners)
+    except (LrnError, OSError) as error:
+        _logger.error("%s", error)
+    except Exception:
+        _logger.exception("a worker could not start")
+    _exit_now(STARTUP_FAILURE)
 
 
-def _run(settings: Settings) -> None:
-    if settings.workers == 1:
-        config = _config(settings, ALONE)
-        BurstServer(config).run([_bind(config)] if config.uds else None)
-    else:
-        config = _config(settings, _at_exit.enter_context(supervisor.group(settings.workers)))
-        _check_tls(config)
-        supervisor.run(config, _bind(config))
+class _Server(uvicorn.Server):
+    """The server of one process. A thread watches it, since its event loop may hang."""
+
+    def __init__(self, settings: Settings, workers: WorkerGroup) -> None:
+        prometheus_client.disable_created_metrics()
+        self._engine = Engine(settings, workers)
+        super().__init__(_config(self._engine))
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._responsive = True
+
+    def start(self, listeners: list[socket.socket]) -> NoReturn:
+        engine, workers = self._engine, self._engine.workers
+        threading.Thread(target=self._watch, name="lrn-watch", daemon=True).start()
+        # The first request must find a named back end ready, and so must a replacement's.
+        if engine.settings.backend != "auto" or (workers.size > 1 and workers.all_warm()):
+            engine.warm_up()
+        gc.freeze()  # or each full collection would walk every imported object while requests wait
+        self.run(listeners)
+        raise OSError("the server stopped before it had started")
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        for each in sockets:
+            # Or `dup` would make the socket block, in the workers that already serve on it too.
+            each.setblocking(False)
+        copies = [each.dup() for each in sockets for _ in range(_LISTENER_COPIES)]
+        await super().startup(sockets + copies)
+        self._loop = asyncio.get_running_loop()
+        for each in sockets:
+            _logger.info("listening on %s", url_of(each, self.config.is_ssl))
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._engine.draining = True
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        self._exit()
+
+    def _watch(self) -> None:
+        """Stop the server if its back end has failed or its parent asks, and exit on time."""
+        engine, deadline = self._engine, None
+        while deadline is None or time.monotonic() < deadline:
+            if engine.failure:
+                self.config.timeout_lame_duck = 0  # it could only refuse what came meanwhile
+            if self._heartbeat() or engine.failure:
+                engine.draining = self.should_exit = True
+            if self.should_exit and self._loop is None:
+                self._exit()
+            if self.should_exit and deadline is None:
+                deadline = time.monotonic() + _seconds_to_stop(engine.settings)
+            time.sleep(_WATCH_SECONDS)
+        _logger.error("the server did not stop in time; exiting now")
+        self._exit()
+
+    def _heartbeat(self) -> bool:
+        """Tell a parent whether the event loop has run lately. Returns whether to stop."""
+        workers = self._engine.workers
+        if not isinstance(workers, SupervisedGroup):
+            return False
+        responsive = self._responsive
+        if self._loop and responsive:
+            self._responsive = False
+            self._loop.call_soon_threadsafe(setattr, self, "_responsive", True)
+        return workers.heartbeat(responsive, partial(worker_metrics, self._engine))
+
+    def _exit(self) -> NoReturn:
+        self._heartbeat()  # the parent keeps the last counts
+        _exit_now(1 if self._engine.failure else 0)
 
 
-def _check_tls(config: uvicorn.Config) -> None:
-    """Or each worker would fail on a bad file, and be replaced for ever."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    if config.ssl_certfile:
-        password = config.ssl_keyfile_password or ""
-        context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile, password)
-    if config.ssl_ca_certs:
-        context.load_verify_locations(config.ssl_ca_certs)
-
-
-def _bind(config: uvicorn.Config) -> socket.socket:
-    if not config.uds:
-        return config.bind_socket()
-    path = Path(config.uds)
-    with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
-        try:
-            probe.connect(config.uds)
-        except ConnectionRefusedError:
-            if path.is_socket():  # left by a server that was killed
-                path.unlink()
-    listener = config.bind_socket()
-    _at_exit.callback(path.unlink, missing_ok=True)
-    return listener
-
-
-def _on_stop(handler: Any) -> None:
-    for number in _STOP_SIGNALS:
-        signal.signal(number, handler)
-
-
-def _exit_now(*_: object, code: int = 0) -> NoReturn:
-    """An ordinary exit would wait for any kernel that is still running in a thread."""
-    _at_exit.close()
-    logging.shutdown()
-    os._exit(code)
-
-
-def _config(settings: Settings, workers: WorkerGroup) -> uvicorn.Config:
-    # Some descriptors must stay free for temporary files, and for accepting one more connection.
-    connections = min(settings.max_connections, raise_file_limit() * 3 // 4)
-    protocol: Any = partial(BufferedHttpProtocol, ConnectionLimits(settings, connections))
-    password = settings.ssl_keyfile_password
+def _config(engine: Engine) -> uvicorn.Config:
+    settings = engine.settings
+    limits = ConnectionLimits(settings, min(settings.max_connections, file_budget().connections))
+    protocol: Any = partial(BufferedHttpProtocol, limits, RequestLog(engine))
     return uvicorn.Config(
-        partial(_make_app, settings, workers),
-        factory=True,
-        host=settings.host,
-        port=settings.port,
-        uds=str(settings.uds) if settings.uds else None,
+        app_around(engine),
         workers=settings.workers,
         http=protocol,
         ws="none",
@@ -115,39 +167,43 @@ def _config(settings: Settings, workers: WorkerGroup) -> uvicorn.Config:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_lame_duck=settings.drain_seconds,
         timeout_graceful_shutdown=settings.shutdown_timeout_seconds,
-        timeout_worker_healthcheck=supervisor.HUNG_SECONDS,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
-        ssl_keyfile_password=password.get_secret_value() if password else None,
+        ssl_keyfile_password=_key_password(settings),
         ssl_ca_certs=str(settings.ssl_ca_certs) if settings.ssl_ca_certs else None,
         ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
     )
 
 
-def _make_app(settings: Settings, workers: WorkerGroup) -> FastAPI:
-    """uvicorn calls this after it has taken over the signals, and before it opens the port."""
-    start_shutdown: Any = signal.getsignal(signal.SIGTERM)
-    _on_stop(_exit_now)  # there is nothing to drain yet
-    prometheus_client.disable_created_metrics()
-    logs.configure(settings)
-    engine = Engine(settings, workers)
-    is_worker = workers.size > 1
-    if is_worker:
-        supervisor.watch(engine)
-    # A named back end never leaves a request to NumPy, and neither does a server that is ready.
-    if settings.backend != "auto" or (is_worker and workers.all_warm()):
-        try:
-            engine.warm_up()
-        except BackendUnavailableError as error:
-            if not is_worker:
-                raise
-            supervisor.fail_to_start(error)
-    app = app_around(engine)
+def _check_tls(settings: Settings) -> None:
+    """Load the TLS files once at the start, so that a bad one is reported at once and in a line."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        if certificate := settings.ssl_certfile:
+            context.load_cert_chain(certificate, settings.ssl_keyfile, _key_password(settings))
+        if settings.ssl_ca_certs:
+            context.load_verify_locations(settings.ssl_ca_certs)
+    except OSError as error:
+        raise OSError(f"the TLS certificate, key or authorities cannot be used: {error}") from None
 
-    def drain(*arguments: Any) -> None:
-        engine.draining = True
-        start_shutdown(*arguments)
 
-    _on_stop(drain)
-    gc.freeze()  # or each full collection would walk every imported object while requests wait
-    return app
+def _key_password(settings: Settings) -> str:
+    """Never None, with which OpenSSL would ask on the terminal."""
+    return settings.ssl_keyfile_password.get_secret_value() if settings.ssl_keyfile_password else ""
+
+
+def _seconds_to_stop(settings: Settings) -> float:
+    return settings.drain_seconds + settings.shutdown_timeout_seconds + _EXIT_GRACE_SECONDS
+
+
+def _on_signals(action: Callable[[], None], *more: str) -> None:
+    """Call `action` on each signal that asks for a stop. SIGBREAK is Windows' Ctrl-Break."""
+    for name in ("SIGINT", "SIGTERM", "SIGBREAK", *more):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: action())
+
+
+def _exit_now(status: int) -> NoReturn:
+    """End the process. An ordinary exit would wait for any kernel that still runs in a thread."""
+    _at_exit.close()
+    os._exit(status)

@@ -1,76 +1,145 @@
-"""Several workers under uvicorn's supervisor, which replaces any that dies or hangs."""
+"""The parent of several workers. It answers their questions, and replaces any that dies or hangs.
+
+uvicorn's own supervisor waits without end for a hung worker to stop, and does not notice a hung
+event loop.
+"""
 
 import logging
 import multiprocessing
-import os
-import shutil
-import signal
-import socket
-import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import NoReturn
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain
+from multiprocessing.connection import Connection
 
-import uvicorn
-from uvicorn.supervisors import Multiprocess
+from prometheus_client import Metric
 
-from service.core.engine import Engine
-from service.core.workers import WorkerGroup
-from service.errors import LrnError
+from service.core.metrics import add_up
 
-# A worker must finish its imports within this time, on cores that it shares with the others.
 HUNG_SECONDS = 30
-_STARTUP_FAILURE = 3  # the exit code after which uvicorn stops, instead of trying again
+# A worker that exits with this status could not start, and neither would another.
+STARTUP_FAILURE = 3
+_IMPORT_SECONDS = 120  # a worker sends no heartbeat until its imports are done
+_ROUND_SECONDS = 0.1
 
 _logger = logging.getLogger("lrn")
 
 
-@contextmanager
-def group(size: int) -> Iterator[WorkerGroup]:
-    with TemporaryDirectory(prefix="lrn-", ignore_cleanup_errors=True) as folder:
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder  # workers read it as they import
-        yield WorkerGroup(size, Path(folder))
+class Supervisor:
+    """Runs `count` processes of `work`, which gets its end of a pipe to this one."""
+
+    def __init__(self, count: int, work: Callable[[Connection], None]) -> None:
+        self.count, self.work = count, work
+        self.stopping = False
+        self.workers: list[_Worker] = []
+        # What the workers share. Each has a thread here, which holds the mutex while it answers.
+        self.mutex = threading.Lock()
+        self.warm: set[_Worker] = set()
+        self.agreed: dict[str, int] = {}
+        self.lock_holders: dict[str, _Worker] = {}
+        self.metrics: dict[_Worker | None, list[Metric]] = {}  # None stands for the dead ones
+
+    def stop(self) -> None:
+        """Make `run` return. A signal handler may call this."""
+        self.stopping = True
+
+    def run(self) -> int:
+        """Keep the workers running until `stop` is called, and return the exit status."""
+        while not self.stopping:
+            while len(self.workers) < self.count:
+                self.workers.append(_Worker(self))
+            time.sleep(_ROUND_SECONDS)
+            for worker in self.workers.copy():
+                worker.kill_if_hung()
+                if (status := worker.process.exitcode) == STARTUP_FAILURE:
+                    return 1
+                if status is not None and not self.stopping:
+                    _logger.warning("worker %d ended with %d; replacing it", worker.pid, status)
+                    self.workers.remove(worker)
+        return 0
+
+    def drain(self, seconds: float) -> None:
+        """Tell the workers to stop, and kill any that is still there after `seconds`."""
+        self.stop()
+        deadline = time.monotonic() + seconds
+        for worker in self.workers:
+            worker.process.join(max(deadline - time.monotonic(), 0))
+            if worker.process.is_alive():
+                _logger.error("worker %d did not stop in time; killing it", worker.pid)
+                worker.process.kill()
+                worker.process.join(1)
 
 
-def run(config: uvicorn.Config, listener: socket.socket) -> None:
-    """Returns once every worker has drained."""
-    supervisor = Multiprocess(config, [listener])
-    # uvicorn would change the count of workers on these, but the budgets are shared out already.
-    for number in (signal.SIGTTIN, signal.SIGTTOU):
-        signal.signal(number, signal.SIG_IGN)
-    for number in (signal.SIGHUP, signal.SIGQUIT):
-        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGTERM))
+class _Worker:
+    """One process, and the answers to the questions of its `SupervisedGroup`."""
 
-    def close_listener() -> None:
-        """Or the system would keep accepting connections after the workers have stopped."""
-        supervisor.should_exit.wait()
-        listener.close()
+    def __init__(self, parent: Supervisor) -> None:
+        self._parent = parent
+        self._seconds_left: float = _IMPORT_SECONDS
+        # CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        with theirs:
+            self.process = context.Process(target=parent.work, args=(theirs,))
+            self.process.start()
+        self.pid = self.process.pid
+        threading.Thread(target=self._answer, args=(ours,), daemon=True).start()
 
-    threading.Thread(target=close_listener, daemon=True).start()
-    supervisor.run()
-    if any(worker.exitcode == _STARTUP_FAILURE for worker in supervisor.processes):
-        sys.exit(1)
+    def kill_if_hung(self) -> None:
+        # Rounds are counted, not the clock's time, so that a paused container loses no worker.
+        self._seconds_left -= _ROUND_SECONDS
+        if self._seconds_left < 0:
+            _logger.error("worker %d does not respond; killing it", self.pid)
+            self._seconds_left = HUNG_SECONDS
+            self.process.kill()
 
+    def _answer(self, pipe: Connection) -> None:
+        with pipe, suppress(EOFError, OSError):
+            while True:
+                question, arguments = pipe.recv()
+                with self._parent.mutex:
+                    answer = getattr(self, question)(*arguments)
+                pipe.send(answer)
+        with self._parent.mutex:
+            self._retire()
 
-def watch(engine: Engine) -> None:
-    """In a worker: exit when the parent has gone, or so as to be replaced after a fatal error."""
-    parent = multiprocessing.parent_process()
-    assert parent
-    engine.workers.join()
+    def _retire(self) -> None:
+        """Release a dead worker's locks. Keep its counts, so that no total ever falls."""
+        parent = self._parent
+        parent.lock_holders = {name: it for name, it in parent.lock_holders.items() if it != self}
+        if not self.all_warm():
+            parent.warm.discard(self)
+        counts = [each for each in parent.metrics.pop(self, []) if each.type != "gauge"]
+        parent.metrics[None] = add_up(parent.metrics.get(None, []) + counts)
 
-    def wait() -> None:
-        while parent.is_alive() and not engine.failure:
-            parent.join(0.2)
-        if not parent.is_alive():
-            shutil.rmtree(str(engine.workers.folder), ignore_errors=True)
-        os._exit(1)
+    # The questions
 
-    threading.Thread(target=wait, name="lrn-watch", daemon=True).start()
+    def heartbeat(self, responsive: bool, metrics: list[Metric]) -> bool:
+        if responsive:
+            self._seconds_left = HUNG_SECONDS
+        self._parent.metrics[self] = metrics
+        return self._parent.stopping
 
+    def total_metrics(self, metrics: list[Metric]) -> list[Metric]:
+        self._parent.metrics[self] = metrics
+        return add_up(chain(*self._parent.metrics.values()))
 
-def fail_to_start(error: LrnError) -> NoReturn:
-    _logger.error("%s", error.detail)
-    os._exit(_STARTUP_FAILURE)
+    def mark_warm(self) -> None:
+        if not self.all_warm():
+            self._parent.warm.add(self)
+
+    def all_warm(self) -> bool:
+        return len(self._parent.warm) == self._parent.count
+
+    def agree(self, name: str, proposal: int) -> int:
+        return self._parent.agreed.setdefault(name, proposal)
+
+    def try_lock(self, name: str) -> bool:
+        free = name not in self._parent.lock_holders
+        if free:
+            self._parent.lock_holders[name] = self
+        return free
+
+    def unlock(self, name: str) -> None:
+        del self._parent.lock_holders[name]

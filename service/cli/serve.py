@@ -12,15 +12,29 @@ from service.cli.terminal import UsageError
 from service.core.settings import Settings
 
 _SECRETS = ("api_key", "ssl_keyfile_password")
+# The headings of --help, each by the first of its settings.
+_GROUPS = {
+    "host": "where to listen",
+    "workers": "computing",
+    "api_key": "who may call, and how",
+    "max_connections": "limits and memory",
+    "shared_memory": "shared memory",
+    "header_timeout_seconds": "deadlines",
+    "log_format": "logs",
+    "ssl_certfile": "TLS",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options]"
     for name, field in Settings.model_fields.items():
+        if name in _GROUPS:
+            group = parser.add_argument_group(_GROUPS[name])
         if name in _SECRETS:
             continue
         flag = "--" + name.replace("_", "-")
         if field.annotation is bool:
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
             continue
         unstated = field.default in (None, "", ()) or field.default_factory is not None
         default = (
@@ -29,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             else field.default
         )
         description = field.description if unstated else f"{field.description} (default {default})"
-        parser.add_argument(flag, metavar=name.rpartition("_")[2].upper(), help=description)
+        metavar = "BYTES" if "bytes" in name else name.rpartition("_")[2].upper()
+        group.add_argument(flag, metavar=metavar, help=description)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -49,4 +64,3 @@ def execute(arguments: argparse.Namespace) -> int:
     from service.serve import serve  # FastAPI is slow to import, and only this needs it
 
     serve(settings)
-    return 0

@@ -67,8 +67,7 @@ class Engine:
             settings.queue_timeout_seconds,
             self._on_admission_change,
         )
-        self.metrics = Metrics(workers)
-        self.metrics.budget.set(self.admission.budget)
+        self.metrics = Metrics()
         self.compiler = CompileQueue(workers)
         threads = min(max(usable_cores() // workers.size, 2), 8)
         # More threads for work that holds the GIL would only take turns from the event loop.
@@ -149,8 +148,6 @@ class Engine:
 
     def _on_admission_change(self) -> None:
         admission = self.admission
-        self.metrics.budget_used.set(admission.used)
-        self.metrics.queue_length.set(admission.waiting)
         # Idle buffers fill only what no request has reserved, and a little more.
         self.buffers.trim(admission.budget - admission.used + admission.budget // 16)
 
@@ -174,7 +171,6 @@ class Engine:
                 with suppress(Empty):
                     self._chores.get(timeout=seconds)()
             self.buffers.trim(math.inf, _IDLE_BUFFER_SECONDS)
-            self.metrics.idle_buffers.set(self.buffers.idle_bytes)
             try:
                 self.backend.check_health()
             except BackendUnavailableError as error:

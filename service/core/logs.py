@@ -1,10 +1,13 @@
-"""Log lines as text or JSON, one line to a record."""
+"""Log lines as text or JSON, one line to a record, and the first lines of a start."""
 
 import json
 import logging
 from datetime import UTC, datetime
 
-from service.core.settings import Settings
+from service.core.settings import Settings, unknown_variables
+from service.version import __version__
+
+_logger = logging.getLogger("lrn")
 
 
 class _JsonFormatter(logging.Formatter):
@@ -34,3 +37,11 @@ def configure(settings: Settings) -> None:
     logging.captureWarnings(True)
     for name in ("lrn", "uvicorn.error"):
         logging.getLogger(name).setLevel(settings.log_level.upper())
+
+
+def announce(settings: Settings) -> None:
+    """Log the version, whether a key is required, and each variable that seems misspelt."""
+    key = "an API key is required" if settings.api_key else "no API key is required"
+    _logger.info("lrn-service %s is starting; %s", __version__, key)
+    for message in unknown_variables().values():
+        _logger.warning("%s", message)

@@ -1,7 +1,9 @@
 """The server's settings. Each is also an LRN_* variable and, unless secret, a flag."""
 
+import os
 import re
 import sys
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,15 +19,21 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from service.errors import safe_repr
 from service.kernels.registry import BackendName
 from service.kernels.threads import MAX_THREADS
 from service.machine import usable_memory
 
 _GIB = 1 << 30
+# For a Service called lrn or lrn-gpu, Kubernetes sets variables such as these in every pod.
+_SERVICE_LINK = re.compile(
+    r".*_(SERVICE_HOST=|SERVICE_PORT(_\w+)?=|PORT=(tcp|udp|sctp)://|PORT_\d+_(TCP|UDP|SCTP))"
+)
 
 Bytes = Annotated[ByteSize, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _any_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_blank_as_unset = BeforeValidator(lambda value: value if str(value).strip() else None)
 
 
 def _comma_separated(value: Any) -> Any:
@@ -65,7 +73,7 @@ class Settings(BaseSettings):
     workers: int = Field(
         default=1, ge=1, le=256, description="processes, which share out the memory budgets"
     )
-    threads: int | None = Field(
+    threads: Annotated[int | None, _blank_as_unset] = Field(
         default=None,
         ge=1,
         le=MAX_THREADS,
@@ -112,7 +120,7 @@ class Settings(BaseSettings):
         default=ByteSize(4 * _GIB), description="disk space for JSON bodies that wait for memory"
     )
     shared_memory: bool = Field(
-        default=False, description="let trusted local callers pass tensors in shared memory"
+        default=False, description="let local callers pass tensors in shared memory"
     )
     shared_memory_bytes: Bytes = Field(
         default=ByteSize(8 * _GIB), description="total size of the registered regions"
@@ -166,6 +174,14 @@ class Settings(BaseSettings):
         return SecretStr(text)
 
     @model_validator(mode="after")
+    def _no_misspelt_secret(self) -> Self:
+        """With a misspelt key or certificate, the server would serve unprotected."""
+        for name, message in unknown_variables().items():
+            if "KEY" in name or "SSL" in name:
+                raise ValueError(message)
+        return self
+
+    @model_validator(mode="after")
     def _whole_tls(self) -> Self:
         if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
             raise ValueError("the TLS options need ssl_certfile too")
@@ -180,8 +196,21 @@ class Settings(BaseSettings):
             )
         if self.shared_memory and sys.platform != "linux":
             raise ValueError("shared memory needs Linux")
-        if (self.uds or self.workers > 1) and sys.platform == "win32":
-            raise ValueError("Unix sockets and several workers are not available on Windows")
+        if self.uds and sys.platform == "win32":
+            raise ValueError("Unix sockets are not available on Windows")
         if self.memory_budget_bytes < self.workers << 20:
             raise ValueError("the memory budget must give each worker at least 1MiB")
         return self
+
+
+def unknown_variables() -> dict[str, str]:
+    """Return a message for each LRN_* variable that is no setting, by its name in upper case."""
+    known = [name.upper() for name in Settings.model_fields]
+    messages = {}
+    for given, value in os.environ.items():
+        name = given.upper().removeprefix("LRN_")
+        ours = given.upper().startswith("LRN_") and not _SERVICE_LINK.match(f"{given}={value}")
+        if ours and name not in known:
+            (nearest,) = get_close_matches(name, known, n=1, cutoff=0)
+            messages[name] = f"{safe_repr(given)} is not a setting; the nearest is LRN_{nearest}"
+    return messages

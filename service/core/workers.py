@@ -1,69 +1,93 @@
-"""What a server's worker processes tell each other, through files in a private folder."""
+"""What a server's worker processes agree on. The parent process keeps it, and they ask by a pipe.
 
-import hashlib
+No file is involved, so a temporary folder that is cleaned or full cannot disturb them.
+"""
+
 import os
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import NamedTuple
+from multiprocessing.connection import Connection
+from typing import Any
 
-from service.machine import usable_cores
+from prometheus_client import Metric
+
+Collect = Callable[[], list[Metric]]
+
+_LOCK_RETRY_SECONDS = 0.05
 
 
-class WorkerGroup(NamedTuple):
-    size: int
-    folder: Path | None  # None when the server is one process
+class WorkerGroup:
+    """A worker's view of all workers. This class is the group of a server with one process."""
 
-    @property
-    def cores(self) -> int:
-        """One worker's share."""
-        return max(usable_cores() // self.size, 1)
-
-    def join(self) -> None:
-        if self.folder:
-            (self.folder / f"worker-{os.getpid()}").touch()
-
-    def members(self) -> dict[int, bool]:
-        """The id of each process that has joined, and whether it is still alive."""
-        paths = self.folder.glob("worker-*") if self.folder else ()
-        return {(pid := int(it.name.removeprefix("worker-"))): _is_alive(pid) for it in paths}
+    size = 1
 
     def mark_warm(self) -> None:
-        if self.folder:
-            (self.folder / f"warm-{os.getpid()}").touch()
+        """Record that this worker's back end is ready."""
 
     def all_warm(self) -> bool:
-        """Once true it stays true, since a replacement takes no connection before it is warm."""
-        return not self.folder or len(list(self.folder.glob("warm-*"))) >= self.size
+        """Whether every worker has been warm. A later one takes no connection until it is."""
+        return True
 
     def agree(self, name: str, proposal: int) -> int:
-        """The first value that any worker proposed."""
-        if not self.folder:
-            return proposal
-        with self.lock(name), (self.folder / name).open("a+") as file:
-            print(proposal, file=file)
-            file.seek(0)
-            return int(file.readline())
+        """Return the first value that any worker proposed under this name."""
+        return proposal
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
-        """The system releases it if its holder dies."""
-        if not self.folder:
+        """Keep the other workers out of the block. The lock is released if its holder dies."""
+        yield
+
+    def total_metrics(self, collect: Collect) -> list[Metric]:
+        """Return this worker's metrics with the other workers' added."""
+        return collect()
+
+
+ALONE = WorkerGroup()
+
+
+class SupervisedGroup(WorkerGroup):
+    """The group of a worker that has a parent. supervisor.py answers its questions."""
+
+    def __init__(self, size: int, parent: Connection) -> None:
+        self.size, self._parent = size, parent
+        self._asking = threading.RLock()
+        self._all_warm = False
+
+    def mark_warm(self) -> None:
+        self._ask("mark_warm")
+
+    def all_warm(self) -> bool:
+        self._all_warm = self._all_warm or self._ask("all_warm")
+        return self._all_warm
+
+    def agree(self, name: str, proposal: int) -> int:
+        return int(self._ask("agree", name, proposal))
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[None]:
+        # Waiting in the parent would keep this worker's other threads from the pipe.
+        while not self._ask("try_lock", name):
+            time.sleep(_LOCK_RETRY_SECONDS)
+        try:
             yield
-            return
-        import fcntl  # Windows has neither this module nor workers
+        finally:
+            self._ask("unlock", name)
 
-        with (self.folder / f"lock-{hashlib.sha256(name.encode()).hexdigest()}").open("w") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            yield
+    def total_metrics(self, collect: Collect) -> list[Metric]:
+        with self._asking:  # so that older counts never arrive after newer ones
+            return list(self._ask("total_metrics", collect()))
 
+    def heartbeat(self, responsive: bool, collect: Collect) -> bool:
+        """Report to the parent, and return whether it wants this worker to stop."""
+        with self._asking:
+            return bool(self._ask("heartbeat", responsive, collect()))
 
-ALONE = WorkerGroup(1, None)
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True
+    def _ask(self, question: str, *arguments: Any) -> Any:
+        with self._asking:
+            try:
+                self._parent.send((question, arguments))
+                return self._parent.recv()
+            except (EOFError, OSError):  # the parent was killed, and no worker may outlive it
+                os._exit(1)

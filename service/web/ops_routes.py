@@ -1,13 +1,15 @@
 """The routes for operators: health, /info, /metrics and the page at /docs."""
 
+import asyncio
 from importlib.resources import files
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import FileResponse, PlainTextResponse
+from fastapi.responses import FileResponse, PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from service.core.engine import MIN_GPU_ELEMENTS, MIN_SHARED_GPU_ELEMENTS
+from service.core.metrics import metrics_page
 from service.spec import jsontext
 from service.version import __version__
 from service.web.dependencies import engine_of
@@ -66,9 +68,15 @@ async def info(http: Request) -> Info:
 
 @router.get("/metrics", responses=errors(401), response_class=PlainTextResponse)
 async def metrics(http: Request) -> Response:
-    engine = engine_of(http)
-    engine.metrics.idle_buffers.set(engine.buffers.idle_bytes)
-    return Response(engine.metrics.as_text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    page = await asyncio.to_thread(metrics_page, engine_of(http))  # it may ask the parent process
+    return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/", include_in_schema=False)
+async def root(http: Request) -> Response:
+    """Redirect to the docs. With no prefix set, a relative address still works under any."""
+    prefix = engine_of(http).settings.root_path
+    return RedirectResponse(f"{prefix}/docs" if prefix else "docs")
 
 
 @router.get("/docs", include_in_schema=False)

@@ -41,11 +41,7 @@ class RequestLog:
         return f"{self._id_prefix}-{next(self._numbers):x}"
 
     def record(self, outcome: Outcome) -> None:
-        metrics = self._metrics
-        metrics.requests.labels(outcome.route, outcome.status).inc()
-        metrics.received_bytes.inc(outcome.received_bytes)
-        metrics.sent_bytes.inc(outcome.sent_bytes)
-        if outcome.code:
-            metrics.refusals.labels(outcome.code).inc()
+        _, _, route, status, code, _, received_bytes, sent_bytes, seconds = outcome
+        self._metrics.count_request(route, status, code, received_bytes, sent_bytes, seconds)
         if self._access_log:
             _logger.info("request", extra={"fields": outcome._asdict()})

@@ -8,6 +8,7 @@ too early stays in the operating system's buffers, and not in ours.
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +24,8 @@ from service.errors import (
 )
 from service.web.connections.limits import ConnectionLimits
 from service.web.connections.peers import user_of_socket
-from service.web.problems import error_response, title
+from service.web.problems import error_response, is_v2_path, title
+from service.web.request_log import Outcome, RequestLog
 from service.web.transfer import CONNECTION_EXTENSION, SHORT_BODY_BYTES
 
 MAX_HEADER_BYTES = 128 << 10
@@ -39,10 +41,14 @@ _read_buffer = memoryview(bytearray(256 << 10))  # shared: each read is copied o
 
 
 class BufferedHttpProtocol(asyncio.BufferedProtocol):
-    """uvloop lets a protocol choose its read buffer only if it is not an `asyncio.Protocol`."""
+    """Forwards every call to a `_Connection`.
 
-    def __init__(self, limits: ConnectionLimits, **uvicorn_arguments: Any) -> None:
-        connection = _Connection(limits, **uvicorn_arguments)
+    uvloop lets a protocol choose its read buffer only if it is no `asyncio.Protocol`, which
+    uvicorn's class is.
+    """
+
+    def __init__(self, limits: ConnectionLimits, log: RequestLog, **uvicorn_arguments: Any) -> None:
+        connection = _Connection(limits, log, **uvicorn_arguments)
         for base in (asyncio.BaseProtocol, asyncio.BufferedProtocol):
             for name in vars(base):
                 if not name.startswith("_"):
@@ -50,12 +56,12 @@ class BufferedHttpProtocol(asyncio.BufferedProtocol):
 
 
 class _Connection(HttpToolsProtocol):
-    """Also the app's `transfer.Connection`."""
+    """One client's connection. The app sees it as a `transfer.Connection`."""
 
-    def __init__(self, limits: ConnectionLimits, **uvicorn_arguments: Any) -> None:
+    def __init__(self, limits: ConnectionLimits, log: RequestLog, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
-        self._limits, self._settings = limits, limits.settings
-        self.lost = self._in_headers = self._reading_into_target = False
+        self._limits, self._settings, self._log = limits, limits.settings, log
+        self.lost = self.refused = self._in_headers = self._reading_into_target = False
         self._timer: asyncio.TimerHandle | None = None
         self._unparsed = b""
         self._framing_bytes = 0  # parsed since the last byte of a body
@@ -85,7 +91,7 @@ class _Connection(HttpToolsProtocol):
         self._reading_into_target = bool(room and self._body_left)
         if room:
             return room[: self._body_left] if self._body_left else _read_buffer
-        return _read_buffer[: max(1, _SMALL_READ_BYTES - len(self._unparsed))]
+        return _read_buffer[: max(1 << 10, _SMALL_READ_BYTES - len(self._unparsed))]
 
     def buffer_updated(self, count: int) -> None:
         if self.lost:
@@ -103,7 +109,7 @@ class _Connection(HttpToolsProtocol):
             self._pause_long_headers()
 
     def _pause_long_headers(self) -> None:
-        """They are rare, and a flood of them would keep new clients waiting."""
+        """Pause a connection with long headers, so that a flood of them delays no new client."""
         if not self.lost:
             self.flow.pause_reading()
             seconds = min(_LONG_HEADER_PAUSE_SECONDS, self._settings.header_timeout_seconds / 4)
@@ -144,7 +150,10 @@ class _Connection(HttpToolsProtocol):
             self._refuse(LimitExceededError(f"headers: expected at most {MAX_HEADER_BYTES} bytes"))
 
     def _ignore_upgrade(self) -> None:
-        """The parser drops the body after `Upgrade: h2c`, which Java's client sends by default."""
+        """Parse the headers again without `Upgrade`, after which the parser drops the body.
+
+        Java's client sends `Upgrade: h2c` by default.
+        """
         method = self.parser.get_method()
         if method == b"CONNECT":
             self._refuse(MalformedRequestError("method: this server is no proxy"))
@@ -261,7 +270,7 @@ class _Connection(HttpToolsProtocol):
         return self._answering() and not self.cycle.more_body
 
     def _count_against_limits(self) -> None:
-        """A connection is safe from eviction while admission bounds its request's memory."""
+        """Report what this connection holds. One whose request admission bounds is not evicted."""
         if self.lost:
             return
         held = len(self._unparsed) + self._header_bytes + self._framing_bytes
@@ -310,14 +319,28 @@ class _Connection(HttpToolsProtocol):
         if self.lost or self.transport.is_closing():
             return
         if not (self._answering() and self.cycle.response_started):
-            response = error_response(error, False, {"connection": "close"})
-            lines = [f"HTTP/1.1 {error.status} {title(error.status)}".encode()]
-            lines += [b"%s: %s" % field for field in response.raw_headers]
-            self.transport.write(b"\r\n".join([*lines, b"", bytes(response.body)]))
+            self._write_refusal(error)
         self._abandon_request()
-        if self.transport.can_write_eof():
-            self.transport.write_eof()
+        if self.transport.can_write_eof() and not self.transport.is_closing():
+            with suppress(OSError):  # asyncio's own loop raises it if the client has gone
+                self.transport.write_eof()
         self._set_timer(_LINGER_SECONDS, self.hang_up)
+
+    def _write_refusal(self, error: LrnError) -> None:
+        """Write the reply that the app would, from as much of the request as has come."""
+        url, headers = (
+            (self.url, self.headers) if self._in_headers or self._answering() else (b"", [])
+        )
+        request_id = self._log.request_id(dict(headers).get(b"x-request-id", b"").decode("latin-1"))
+        path = url.partition(b"?")[0].decode("latin-1")
+        more = {"x-request-id": request_id, "connection": "close"}
+        response = error_response(error, is_v2_path(path), more)
+        status, fields = response.status_code, self.server_state.default_headers
+        lines = [f"HTTP/1.1 {status} {title(status)}".encode()]
+        lines += [b"%s: %s" % field for field in (*fields, *response.raw_headers)]
+        self.refused = True
+        self._log.record(Outcome(request_id, None, "other", status, error.code))
+        self.transport.write(b"\r\n".join([*lines, b"", bytes(response.body)]))
 
 
 def _next_blank_line(data: bytes, start: int) -> int:

@@ -1,0 +1,74 @@
+"""Binds the sockets that the server listens on."""
+
+import errno
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from service.core.settings import Settings
+
+# A name such as localhost may have an IPv6 address on a machine that has IPv6 turned off.
+_NOT_ON_THIS_MACHINE = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+
+
+@contextmanager
+def bound_sockets(settings: Settings) -> Iterator[list[socket.socket]]:
+    """Bind, but do not listen: callers are refused until a worker serves."""
+    try:
+        sockets = [_bind_unix(settings.uds)] if settings.uds else _bind_tcp(settings)
+    except (OSError, UnicodeError) as error:
+        place = settings.uds or f"{settings.host} port {settings.port}"
+        raise OSError(
+            f"cannot listen on {place}: {getattr(error, 'strerror', 0) or error}"
+        ) from None
+    own_file = settings.uds and settings.uds.stat()
+    try:
+        yield sockets
+    finally:
+        # While this server drained, its successor may have taken the path.
+        with suppress(OSError):
+            if settings.uds and own_file and os.path.samestat(own_file, settings.uds.stat()):
+                settings.uds.unlink()
+
+
+def url_of(listener: socket.socket, tls: bool) -> str:
+    address = listener.getsockname()
+    if isinstance(address, str):
+        return f"the Unix socket {address}"
+    host = f"[{address[0]}]" if listener.family == socket.AF_INET6 else address[0]
+    return f"{'https' if tls else 'http'}://{host}:{address[1]}"
+
+
+def _bind_unix(path: Path) -> socket.socket:
+    """The file gets its mode from the umask, and that decides who may connect."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(str(path)) == errno.ECONNREFUSED and path.is_socket():
+            path.unlink()  # left by a server that was killed
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    return listener
+
+
+def _bind_tcp(settings: Settings) -> list[socket.socket]:
+    """Bind every address of the host's name, all to one port."""
+    found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+    sockets: list[socket.socket] = []
+    for family, _, _, _, (host, port, *more) in dict.fromkeys(found):
+        try:
+            # asyncio turns Nagle's delay off only on sockets that name their protocol.
+            listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+            if os.name == "posix":  # on Windows this would let two servers have one port
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family == socket.AF_INET6:  # so that :: means all addresses on every system
+                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            listener.bind((host, sockets[0].getsockname()[1] if sockets else port, *more))
+            sockets.append(listener)
+        except OSError as error:
+            if error.errno not in _NOT_ON_THIS_MACHINE:
+                raise
+    if not sockets:
+        raise OSError("this machine has no such address")
+    return sockets
