@@ -105,6 +105,20 @@ def operands(
     view: Callable[[str, Array], Array],
     types: Collection[DataType] = DIRECTML_TYPES,
 ) -> list[Array]:
+    """`checked_operands`, with a copy in place of each input that `out` would overwrite."""
+    *inputs, result = checked_operands(given, out, layout, view, types)
+    if out is not None:
+        inputs = [each.copy("K") if may_overlap(each, result) else each for each in inputs]
+    return [*inputs, result]
+
+
+def checked_operands(
+    given: Sequence[Array],
+    out: Array | None,
+    layout: Layout,
+    view: Callable[[str, Array], Array],
+    types: Collection[DataType] = DIRECTML_TYPES,
+) -> list[Array]:
     """Check a call's arrays, make `out` if need be, and return the inputs and `out` as NCHW."""
     for name, each in (*zip(INPUT_NAMES, given, strict=False), ("out", out)):
         if is_torch(each):
@@ -124,7 +138,6 @@ def operands(
             raise InvalidTensorError(
                 f"out: expected D directly outside H in memory, found strides {result.strides}"
             )
-        inputs = [each.copy("K") if _may_overlap(each, result) else each for each in inputs]
         mark_changed(out)
     return [as_nchw(each, layout) for each in (*inputs, result)]
 
@@ -181,7 +194,8 @@ def overlaps_itself(array: Array) -> bool:
         rest = rest[0]
 
 
-def _may_overlap(one: Array, other: Array) -> bool:
+def may_overlap(one: Array, other: Array) -> bool:
+    """Whether the arrays' bounds meet, in memory or in a mapped file."""
     if isinstance(one, np.ndarray):
         return np.may_share_memory(one, other) or _overlap_in_a_file(one, other)
     # CuPy's own test misses two views of memory that another library owns.
