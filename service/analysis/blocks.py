@@ -4,6 +4,7 @@ import math
 import mmap
 from collections.abc import Sequence
 from itertools import product
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,15 +25,40 @@ class Block(NamedTuple):
     core_in_box: Box
 
 
-def cut(array: Array, parameters: Parameters, gradient: bool, elements: int) -> list[Block]:
-    """Blocks of about `elements` each. The axes that are slowest in memory are cut first."""
-    halos = _halos(array.shape, parameters, gradient)
-    steps = list(array.shape)
-    for axis in memory_order(array):
+def cut(
+    array: Array,
+    parameters: Parameters,
+    gradient: bool,
+    elements: int,
+    others: Sequence[Array] = (),
+) -> list[Block]:
+    """Blocks of about `elements` each, in the order in which they lie in `array`.
+
+    Each has long unbroken runs in `array` and in the `others`, whatever their axis orders. Blocks
+    that suited only one order would each touch every page of a file in another.
+    """
+    shape, halos = array.shape, _halos(array.shape, parameters, gradient)
+    steps = [min(shape[axis], max(1, _MIN_CORE_PER_HALO * sum(halos[axis]))) for axis in range(4)]
+    orders = [memory_order(each) for each in (array, *others)]
+    while steps != list(shape):
+        _, axis = min(_run(order, steps, shape) for order in orders)
         fitting = elements * steps[axis] // math.prod(steps)
-        steps[axis] = min(steps[axis], max(1, fitting, _MIN_CORE_PER_HALO * sum(halos[axis])))
-    starts = product(*(range(0, end, step) for end, step in zip(array.shape, steps, strict=True)))
+        if fitting <= steps[axis]:
+            break
+        steps[axis] = min(2 * steps[axis], fitting, shape[axis])
+    starts = list(product(*(range(0, end, step) for end, step in zip(shape, steps, strict=True))))
+    starts.sort(key=itemgetter(*orders[0]))
     return [_block(start, steps, halos) for start in starts]
+
+
+def _run(order: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> tuple[int, int]:
+    """The length of a block's unbroken runs in this order, and the axis that ends them."""
+    length = 1
+    for axis in reversed(order):
+        length *= steps[axis]
+        if steps[axis] < shape[axis]:
+            break
+    return length, axis
 
 
 def around(
@@ -66,7 +92,7 @@ def read(source: Array, dtype: Any) -> Array:
 
 
 def copy(destination: Array, source: Array) -> None:
-    """Assign, where one of the two may lie in a mapped file, and leave no page of it resident."""
+    """Copy between arrays of which one may be a mapped file, and leave no page of it resident."""
     mapped = source if _mapping(source) else destination
     if not (memory := _mapping(mapped)):
         destination[...] = source
