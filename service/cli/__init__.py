@@ -1,21 +1,24 @@
 """The `lrn` command."""
 
 import argparse
+import errno
 import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
-from service.cli import check, compare, identify, run, serve, vectors
 from service.cli.terminal import UsageError, print_lines
 from service.errors import LrnError
 from service.version import __version__
 
+_COMMANDS = ("serve", "run", "check", "compare", "identify", "vectors")
 _EXIT_CODES = (
     "exit codes: 0 success, 1 the input was refused or the work failed, 2 wrong usage, "
     "3 compare found a mismatch or identify found nothing that fits, "
-    "4 the data cannot tell the conventions apart"
+    "4 compare or identify found that the data cannot tell"
 )
 # The extra that installs each optional package.
 _EXTRAS = {"torch": "torch"} | dict.fromkeys(
@@ -30,45 +33,92 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit code. An error is one line on standard error."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a name's characters
         sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            return _execute(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            _flush_output()
+    except LrnError as error:
+        message = error.detail
+    except OSError as error:
+        # The reader, such as `head`, has had enough. Windows reports that as EINVAL.
+        if error.errno in (errno.EPIPE, errno.EINVAL) and not error.filename:
+            return 1
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except MemoryError as error:
+        message = f"out of memory. {error}".strip()
+    except ModuleNotFoundError as error:
+        if not (extra := _EXTRAS.get((error.name or "").partition(".")[0])):
+            raise
+        message = f"{error}; install the extra `{extra}`, as lrn-service[{extra}]"
+    except KeyboardInterrupt:
+        return 130
+    print_lines(f"lrn: error: {message}", file=sys.stderr)
+    return 1
+
+
+def _execute(argv: list[str]) -> int:
     description = "DirectML's Local Response Normalization: serve it, run it, check it."
     parser = _Parser(prog="lrn", description=description, epilog=_EXIT_CODES, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"lrn-service {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serve, run, check, compare, identify, vectors):
+    chosen = [name for name in argv[:1] if name in _COMMANDS]
+    for name in chosen or _COMMANDS:  # importing only one command makes the start quicker
+        module = import_module(f"service.cli.{name}")
         summary = module.__doc__ or ""
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2],
+            name,
             help=summary.partition("\n")[0],
             description=summary,
             epilog=_EXIT_CODES,
             allow_abbrev=False,
         )
+        if name != "serve":  # there an empty flag overrides a variable
+            command.register("type", None, _not_empty)
+            command.register("type", Path, lambda text: Path(_not_empty(text)))
         module.add_arguments(command)
         command.set_defaults(execute=module.execute, parser=command)
-    arguments = parser.parse_args(argv)
+    if chosen and "--" not in argv:  # before Python 3.13, intermixed parsing loses the "--"
+        arguments = command.parse_intermixed_args(_preset_last(argv[1:]))
+    else:
+        arguments = parser.parse_args(argv)
     try:
-        code = int(arguments.execute(arguments))
-        sys.stdout.flush()
-        return code
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python flushes once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return int(arguments.execute(arguments))
     except UsageError as error:
-        arguments.parser.error(str(error))
-    except LrnError as error:
-        print_lines(f"lrn: error: {error.detail}", file=sys.stderr)
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        print_lines(f"lrn: error: {place}{error.strerror or error}", file=sys.stderr)
-    except ModuleNotFoundError as error:
-        if not (extra := _EXTRAS.get((error.name or "").partition(".")[0])):
-            raise
-        print_lines(
-            f"lrn: error: {error}; install the extra `{extra}`, as lrn-service[{extra}]",
-            file=sys.stderr,
-        )
-    except KeyboardInterrupt:
-        return 130
-    return 1
+        command.error(str(error))
+
+
+def _not_empty(text: str) -> str:
+    """Refuse an empty argument, which is what an unset shell variable leaves."""
+    if not text:
+        raise argparse.ArgumentTypeError("expected a value, found an empty one")
+    return text
+
+
+def _preset_last(argv: list[str]) -> list[str]:
+    """Move `--preset NAME KEY=VALUE...` to the end, so that it takes no file's name with it."""
+    if "--preset" not in argv:
+        return argv
+    start = argv.index("--preset")
+    end = start + 2
+    while end < len(argv) and _is_assignment(argv[end]):
+        end += 1
+    return argv[:start] + argv[end:] + argv[start:end]
+
+
+def _is_assignment(word: str) -> bool:
+    """Whether it is KEY=VALUE, and not a file or FILE:NAME such as lr=0.1/dump.npz:x."""
+    key, equals, _ = word.partition("=")
+    return bool(equals) and key.isidentifier() and not os.path.isfile(word.partition(":")[0])  # noqa: PTH113
+
+
+def _flush_output() -> None:
+    try:
+        print(end="", flush=True)
+    except OSError:
+        # Python flushes again as it exits, and would print the same error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise

@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,6 +35,24 @@ def mapped(path: Path, writable: bool = False) -> mmap.mmap:
         return mmap.mmap(
             file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         )
+
+
+@contextmanager
+def unchanged(paths: Sequence[Path]) -> Iterator[Callable[[], None]]:
+    """Fail if a file is written during the block. Yields the check, to be called sooner too."""
+
+    def version(path: Path) -> tuple[int, int]:
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def check() -> None:
+        for path, first in versions.items():
+            if version(path) != first:
+                raise InvalidTensorError(f"{path}: the file changed while it was being read")
+
+    versions = {path: version(path) for path in paths}
+    yield check
+    check()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ An output has no name until it is complete, so the system discards it however th
 """
 
 import errno
+import mmap
 import os
 import secrets
 import shutil
@@ -70,6 +71,15 @@ def replacing(*paths: str | Path, keep: Sequence[str | Path] = ()) -> Iterator[l
             for path, target, hidden in zip(paths, targets, staged, strict=True):
                 with _blaming(path):
                     hidden.replace(target)
+
+
+def mapped_for_writing(file: BinaryIO, size: int) -> mmap.mmap:
+    """Fill a new file with `size` zeros, and map it."""
+    # A full disk must fail here: under a sparse mapping it would kill the process.
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+    file.truncate(size)
+    return mmap.mmap(file.fileno(), size)
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:

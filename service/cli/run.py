@@ -6,106 +6,178 @@ Example: lrn run in.npy -o out.npy --preset pytorch size=5 k=2
 """
 
 import argparse
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, BinaryIO, get_args
 
 import numpy as np
 
 from service import kernels
 from service.analysis import blocks
 from service.cli import operation
-from service.cli.files import written_atomically
-from service.cli.tensor_files import is_archive
-from service.cli.terminal import UsageError, progress_bar
-from service.client import Client
-from service.errors import InvalidTensorError
+from service.cli.files import unchanged
+from service.cli.outputs import check_output, mapped_for_writing, replacing
+from service.cli.tensor_files import READERS, file_of
+from service.cli.terminal import UsageError, argparse_type, print_lines, progress_bar
+from service.errors import InvalidTensorError, UnauthorizedError
+from service.kernels import threads
 from service.kernels.registry import BackendName
 from service.spec.arrays import Array
 from service.spec.layouts import as_nchw
+from service.spec.parameters import Parameters, whole_number
 from service.wire import npy
 
 _BLOCK_BYTES = 8 << 20
+_OTHER_FORMATS = (*READERS, ".json", ".onnx", ".prototxt", ".caffemodel")
+# How checkpoints begin, whatever their names: a zip archive, PyTorch's older format, and HDF5.
+_CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"\x89HDF")
+# What float32 loses of a tiny value, times this, is still below its smallest normal number.
+_MAX_HARMLESS_GAIN = 2.0**23
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", help=operation.TENSOR_HELP)
-    parser.add_argument("-o", "--output", type=Path, required=True, help="replaced only on success")
+    parser.add_argument(
+        "-o", "--output", dest="result", metavar="FILE", required=True, help="replaced on success"
+    )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--url", help="a running service; by default the work is done in process")
     where.add_argument(
         "--backend", choices=get_args(BackendName), help="for work in process (default auto)"
     )
+    parser.add_argument(
+        "--threads",
+        type=argparse_type(lambda value: whole_number(value, 1, threads.MAX_THREADS)),
+        metavar="N",
+        help="the most threads on the CPU (default LRN_THREADS, OMP_NUM_THREADS or every core)",
+    )
     operation.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if is_archive(arguments.input) and is_archive(str(arguments.output)):
-        raise UsageError(
-            f"--output: the result is a .npy file, so do not name it {arguments.output}"
-        )
-    job = operation.from_flags(arguments)
-    dtype, *others = (_working_type(each) for each in job.inputs)
-    if others and others[0] != dtype:
-        raise InvalidTensorError(
-            f"{arguments.gradient}: expected {dtype.name} like the input, "
-            f"found {job.inputs[1].dtype.name}"
-        )
+    if arguments.threads and (arguments.url or arguments.backend == "cuda"):
+        raise UsageError("--threads is for work on this CPU, so it cannot join --url or cuda")
+    threads.set_thread_count(arguments.threads)
+    _check_format(arguments.result)
+    sources = [file_of(each) for each in (arguments.input, arguments.gradient) if each]
+    keep = [arguments.descriptor] if arguments.descriptor else []
+    keep += [each for each in sources if each.suffix.lower() in READERS]
     with (
         _operator(arguments) as operate,
-        _output(arguments.output, job, dtype) as out,
-        progress_bar("block") as report,
+        replacing(arguments.result, keep=keep) as [file],
+        unchanged(sources) as check_sources,
     ):
-        parts = blocks.cut(out, job.parameters, bool(others), _BLOCK_BYTES // dtype.itemsize)
+        # The mappings end with this call. Windows could not replace a file that is still mapped.
+        converted = _write_result(arguments, operate, file, check_sources)
+    if converted:
+        note = f"lrn: {' and '.join(converted)} was computed and saved in float32"
+        print_lines(note, file=sys.stderr)
+    return 0
+
+
+def _check_format(name: str) -> None:
+    """Refuse an output that is named as another format, or that holds a checkpoint now."""
+    target = check_output(name)
+    for each in (Path(name), target):
+        if each.suffix.lower() in _OTHER_FORMATS:
+            raise UsageError(
+                f"--output: the result is a .npy file or raw bytes, so do not name it {each}"
+            )
+    if target.exists() and os.access(target, os.R_OK):
+        with target.open("rb") as file:
+            if file.read(4) in _CHECKPOINT_STARTS:
+                raise UsageError(f"--output: {name} is an archive or a checkpoint, not a tensor")
+
+
+def _write_result(
+    arguments: argparse.Namespace,
+    operate: Callable[..., Array],
+    file: BinaryIO,
+    check_sources: Callable[[], None],
+) -> list[str]:
+    """Compute into the file. Returns the names of the input types that had to be converted."""
+    job = operation.from_flags(arguments)
+    if job.first.is_raw and Path(arguments.result).suffix.lower() == ".npy":
+        raise UsageError("--output: the result is raw bytes like the input, so do not name it .npy")
+    inputs = list(zip((arguments.input, arguments.gradient), job.inputs, strict=False))
+    dtype = _working_type(job.inputs[0])
+    for name, array in inputs:
+        if _working_type(array) != dtype:
+            raise InvalidTensorError(
+                f"{name}: expected {dtype.name} like the input, found {array.dtype.name}"
+            )
+        target = Path(arguments.result)
+        if array.itemsize > dtype.itemsize and target.exists() and target.samefile(file_of(name)):
+            raise UsageError(f"--output: a float32 result would replace the float64 input {name}")
+    out = _output_array(file, job, dtype)
+    elements = _BLOCK_BYTES // dtype.itemsize
+    parts = blocks.cut(out, job.parameters, len(inputs) > 1, elements, job.inputs)
+    with progress_bar("block") as report:
         for done, block in enumerate(parts, 1):
-            inputs = [_converted(each[block.box], dtype) for each in job.inputs]
-            result = operate(*inputs, **job.parameters._asdict())
+            check_sources()
+            arrays = [_read(name, each[block.box], dtype, job.parameters) for name, each in inputs]
+            result = operate(*arrays, **job.parameters._asdict())
             blocks.copy(out[block.core], result[block.core_in_box])
             report(done, len(parts))
-    if converted := sorted({each.dtype.name for each in job.inputs} - {dtype.name}):
-        print(f"lrn: {' and '.join(converted)} was computed and saved in float32", file=sys.stderr)
-    return 0
+    return sorted({each.dtype.name for each in job.inputs} - {dtype.name})
 
 
 def _working_type(array: Array) -> np.dtype[Any]:
     return np.dtype("<f2" if array.dtype.name == "float16" else "<f4")
 
 
-def _converted(array: Array, dtype: np.dtype[Any]) -> Array:
+def _read(name: str, array: Array, dtype: np.dtype[Any], parameters: Parameters) -> Array:
+    """A block in the working type. Refuses float64 values whose loss would spoil the result."""
     try:
-        with np.errstate(over="raise"):
+        with np.errstate(over="raise", under="raise" if _magnifies(parameters) else "ignore"):
             return blocks.read(array, dtype)
-    except FloatingPointError:
-        raise InvalidTensorError("a float64 value is too large to compute in float32") from None
+    except FloatingPointError as error:
+        problem = "large" if "overflow" in str(error) else "small, with these parameters,"
+        raise InvalidTensorError(
+            f"{name}: a float64 value is too {problem} to compute in float32"
+        ) from None
 
 
-@contextmanager
-def _output(path: Path, job: operation.Operation, dtype: np.dtype[Any]) -> Iterator[Array]:
-    """The output file as an N, C, H, W view."""
+def _magnifies(parameters: Parameters) -> bool:
+    """Whether a tiny input can give a result that is not tiny. The gain is at most bias^-beta."""
+    if parameters.bias <= 0 or min(parameters.alpha, parameters.beta) < 0:
+        return True
+    return -parameters.beta * math.log(parameters.bias) > math.log(_MAX_HARMLESS_GAIN)
+
+
+def _output_array(file: BinaryIO, job: operation.Workload, dtype: np.dtype[Any]) -> Array:
+    """Give the file its length and any header, and return its elements as an N, C, H, W view."""
     if job.first.is_raw and job.descriptor:
-        with written_atomically(path, job.descriptor.output.length) as memory:
-            yield job.descriptor.output.view(memory)
-        return
+        return job.descriptor.output.view(mapped_for_writing(file, job.descriptor.output.length))
     x = job.first.array
     header = npy.write_header(dtype, x.shape)
-    with written_atomically(path, len(header) + x.size * dtype.itemsize) as memory:
-        memory[: len(header)] = header
-        yield as_nchw(np.ndarray(x.shape, dtype, memory, len(header)), job.layout)
+    memory = mapped_for_writing(file, len(header) + x.size * dtype.itemsize)
+    memory[: len(header)] = header
+    return as_nchw(np.ndarray(x.shape, dtype, memory, len(header)), job.layout)
 
 
 @contextmanager
 def _operator(arguments: argparse.Namespace) -> Iterator[Callable[..., Array]]:
+    """Yield `lrn` or `lrn_grad`, of this process or of the server."""
     name = "lrn_grad" if arguments.gradient else "lrn"
     if arguments.url is None:
         yield partial(getattr(kernels, name), backend=arguments.backend or "auto")
         return
+    from service.client import Client  # httpx is slow to import
+
+    key = os.environ.get("LRN_API_KEY")
     try:
-        client = Client(arguments.url, api_key=os.environ.get("LRN_API_KEY"))
+        client = Client(arguments.url, api_key=key)
     except ValueError as error:
-        raise UsageError(str(error)) from None
-    with client:
-        yield getattr(client, name)
+        raise UsageError(str(error).replace("api_key", "LRN_API_KEY")) from None
+    try:
+        with client:
+            yield getattr(client, name)
+    except UnauthorizedError:
+        problem = "refused the key in LRN_API_KEY" if key else "needs a key; set LRN_API_KEY"
+        raise UnauthorizedError(f"the server {problem}") from None

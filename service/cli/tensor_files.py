@@ -1,33 +1,37 @@
 """Reads a tensor from any of the formats that people save. No file can run code."""
 
-import io
+import errno
 import json
+import math
 import mmap
-import pickle
+import os
 import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-import ml_dtypes
 import numpy as np
-from numpy.lib import format as npy_format
 
-from service.analysis.comparison import DEFAULT_RTOL
 from service.cli.files import check_limit, mapped, parsing, regular_file_size
-from service.errors import InvalidTensorError, MalformedRequestError, safe_repr
-from service.spec.arrays import Array
+from service.errors import InvalidTensorError, LimitExceededError, MalformedRequestError, safe_repr
+from service.spec.arrays import Array, host_view
+from service.spec.data_types import DataType
 from service.spec.layouts import NCHW, Layout, as_nchw, check_shape
 from service.spec.tensor_descriptor import TensorDescriptor
 from service.wire import binary, npy
 
+T = TypeVar("T")
+
 # For the formats that cannot be mapped. Protocol buffers have this limit too.
 _MAX_UNPACKED_BYTES = 2 << 30
 _NAMES_SHOWN = 20
-_SAFETENSORS_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+# The types that are read, by their names in .safetensors and in NumPy.
+_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
+_QUANTIZED_TYPE = re.compile(r"(q?u?int|[IU])(4|8|16)")
 
 
 class Tensor(NamedTuple):
@@ -36,6 +40,7 @@ class Tensor(NamedTuple):
     is_raw: bool = False  # if so, a descriptor gave the array its axes, which are N, C, H, W
 
     def nchw(self, layout: Layout) -> Array:
+        """The array as an N, C, H, W view."""
         layout = NCHW if self.is_raw else layout
         check_shape(self.name, self.array.shape, layout)
         return as_nchw(self.array, layout)
@@ -44,9 +49,10 @@ class Tensor(NamedTuple):
 def read_tensor(
     argument: str, raw: TensorDescriptor | None = None, like: Array | None = None
 ) -> Tensor:
-    """Read FILE or FILE:NAME. Raw bytes need their descriptor, or an array that they are like.
+    """Read FILE or FILE:NAME.
 
-    A flattened tensor takes that array's shape too.
+    Raw bytes take their sizes and type from the descriptor `raw`, or else from the array `like`.
+    A flattened tensor takes the shape of `like` too.
     """
     path, member = _split(argument)
     memory = mapped(path)
@@ -55,18 +61,24 @@ def read_tensor(
     elif reader := READERS.get(path.suffix.lower()):
         with parsing(path, f"a {path.suffix} file"):
             array = reader(path, member)
-    elif raw:
-        binary.offsets({argument: raw}, len(memory))
+    elif raw and len(memory) in raw.accepted_lengths:
         return Tensor(argument, raw.view(memory), is_raw=True)
-    elif like is not None and len(memory) == like.nbytes:
+    elif not raw and like is not None and len(memory) == like.nbytes:
         array = np.ndarray(like.size, like.dtype.newbyteorder("<"), memory)
     elif path.suffix.lower() == ".npy":
-        array = _npy(argument, memory)  # which says what the file is instead
+        array = _npy(argument, memory)  # its error says what the file is instead
+    elif raw:
+        advice = _width_advice(len(memory), math.prod(raw.sizes))
+        raise binary.wrong_length({argument: raw}, f"{len(memory)}{advice}")
+    elif like is not None:
+        raise InvalidTensorError(
+            f"{path}: expected .npy, {', '.join(READERS)} or {like.nbytes} raw bytes like the "
+            f"input's, found {len(memory)} bytes{_width_advice(len(memory), like.size)}"
+        )
     else:
-        alike = "" if like is None else f", or {like.nbytes} raw bytes like the input's"
         raise MalformedRequestError(
             f"{path}: expected a .npy file, a name that ends in {', '.join(READERS)}, "
-            f"or raw bytes with a --descriptor that has their sizes{alike}"
+            "or raw bytes with a --descriptor that has their sizes"
         )
     _check_type(argument, array.dtype.name)
     if like is not None and array.shape == (like.size,):
@@ -74,25 +86,40 @@ def read_tensor(
     return Tensor(argument, array)
 
 
-def is_archive(argument: str) -> bool:
-    """Whether it names a file that is neither .npy nor raw bytes."""
-    return _split(argument)[0].suffix.lower() in READERS
+def file_of(argument: str) -> Path:
+    """The file of FILE or FILE:NAME."""
+    return _split(argument)[0]
+
+
+def is_raw(argument: str) -> bool:
+    """Whether it names a file of raw bytes, which does not state its own shape."""
+    path = file_of(argument)
+    return path.suffix.lower() not in READERS and mapped(path)[: len(npy.MAGIC)] != npy.MAGIC
 
 
 def _split(argument: str) -> tuple[Path, str | None]:
     # Both the path and the name may hold a colon, as C:\dump.npz:norm1:0 does.
     suffixes = "|".join(map(re.escape, READERS))
-    found = re.fullmatch(f"(.*?(?:{suffixes})):(.*)", argument, re.IGNORECASE)
-    if not found or Path(argument).exists():
+    found = re.fullmatch(f"(.*?(?:{suffixes})):(.*)", argument, re.IGNORECASE | re.DOTALL)
+    if not found or os.path.lexists(argument):
         return Path(argument), None
     return Path(found[1]), found[2]
 
 
+def _width_advice(length: int, elements: int) -> str:
+    """Name the type of a raw file whose length is right for elements of another width."""
+    types = {1: "int8; dequantize it", 2: "float16", 4: "float32", 8: "float64; save it as .npy"}
+    width, rest = divmod(length, elements)
+    return f", which would suit {types[width]}" if width in types and not rest else ""
+
+
 def _check_type(name: object, type_name: str) -> None:
-    if type_name not in DEFAULT_RTOL:
+    if type_name not in _TYPES.values():
+        advice = "convert it to float32"
+        if _QUANTIZED_TYPE.fullmatch(type_name):
+            advice = "if it is quantized, save scale * (value - zero_point) as float32"
         raise InvalidTensorError(
-            f"{name}: expected {', '.join(DEFAULT_RTOL)}, found {safe_repr(type_name)}; "
-            "convert it to float32"
+            f"{name}: expected {', '.join(_TYPES.values())}, found {safe_repr(type_name)}; {advice}"
         )
 
 
@@ -100,94 +127,98 @@ def _check_size(path: Path, size: int) -> None:
     check_limit(path, size, _MAX_UNPACKED_BYTES, "; save a tensor this large as .npy")
 
 
-def _choose(path: Path, names: Collection[str], member: str | None) -> str:
-    if member is None and len(names) == 1:
-        return next(iter(names))
-    if member is not None and member in names:
-        return member
-    if not names:
+def _choose(path: Path, entries: Iterable[tuple[str, T]], member: str | None) -> T:
+    """The entry that `member` names, or the only one. Namesakes become NAME#1, NAME#2 and so on."""
+    pairs = list(entries)
+    counts, numbers = Counter(name for name, _ in pairs), Counter[str]()
+    found = {}
+    for name, entry in pairs:
+        unique = name
+        while counts[name] > 1 and unique in counts:
+            numbers[name] += 1
+            unique = f"{name}#{numbers[name]}"
+        found[unique] = entry
+    if member is None and len(found) == 1:
+        return pairs[0][1]
+    if member is not None and member in found:
+        return found[member]
+    if not found:
         raise InvalidTensorError(f"{path}: it holds no tensor")
-    listed = ", ".join(map(safe_repr, list(names)[:_NAMES_SHOWN]))
+    # In a long list, the names that resemble the user's come first.
+    names = sorted(found, key=lambda name: (member or "") not in name)
+    listed = ", ".join(repr(name[:200]) for name in names[:_NAMES_SHOWN])
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    problem = f"choose one as {path}:NAME" if member is None else f"{safe_repr(member)} is not one"
+    problem = f"choose one as {path}:NAME" if member is None else f"{member!r} is not one"
     raise InvalidTensorError(f"{path}: its tensors are {listed}{more}; {problem}")
 
 
 def _npy(name: str, memory: mmap.mmap) -> Array:
     start = npy.header_length(name, memory[: npy.PREFIX_BYTES])
-    read = npy_format.read_array_header_1_0 if memory[6] == 1 else npy_format.read_array_header_2_0
+    dtype, shape, fortran_order = header = npy.read_header(name, memory[:start])
+    if (found := len(memory) - start) != header.data_bytes:
+        raise npy.wrong_length(name, header, found)
+    if dtype == np.dtype("V2"):  # NumPy has no name for bfloat16, and saves it as two bytes
+        dtype = DataType.BFLOAT16.dtype
     with parsing(name, "a .npy file"):
-        shape, fortran_order, dtype = read(io.BytesIO(memory[8:start]))
-        if dtype.hasobject:
-            raise InvalidTensorError(f"{name}: it holds a pickle, which is never loaded")
-        if dtype == np.dtype("V2"):  # NumPy has no name for bfloat16, and saves it as two bytes
-            dtype = np.dtype(ml_dtypes.bfloat16)
-        header = npy.Header(dtype, shape, fortran_order)
-        if (found := len(memory) - start) != header.data_bytes:
-            raise npy.wrong_length(name, header, found)
         return np.ndarray(shape, dtype, memory, start, order="F" if fortran_order else "C")
 
 
+def _zip_entries(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    entries = [each for each in archive.infolist() if not each.is_dir()]
+    # Python unpacks bzip2 and LZMA with no bound on memory.
+    if any(
+        each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in entries
+    ):
+        raise ValueError("it is compressed by another method than deflate")
+    return entries
+
+
 def _npz(path: Path, member: str | None) -> Array:
-    with zipfile.ZipFile(path) as archive, tempfile.TemporaryFile() as unpacked:
-        entries = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
-        entry = entries[_choose(path, entries, member)]
+    with zipfile.ZipFile(path) as archive:
+        named = ((each.filename.removesuffix(".npy"), each) for each in _zip_entries(archive))
+        entry = _choose(path, named, member)
         _check_size(path, entry.file_size)
-        with archive.open(entry) as source:
-            shutil.copyfileobj(source, unpacked)
-        unpacked.flush()
-        return _npy(str(path), mmap.mmap(unpacked.fileno(), 0, access=mmap.ACCESS_READ))
+        try:
+            with tempfile.TemporaryFile() as unpacked, archive.open(entry) as source:
+                shutil.copyfileobj(source, unpacked)
+                unpacked.flush()
+                return _npy(str(path), mmap.mmap(unpacked.fileno(), 0, access=mmap.ACCESS_READ))
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOENT):
+                raise
+            raise LimitExceededError(
+                f"{path}: cannot unpack {entry.file_size} bytes into a temporary file: "
+                f"{error.strerror}; set TMPDIR to a folder with room"
+            ) from None
 
 
 def _pytorch(path: Path, member: str | None) -> Array:
     size = regular_file_size(path)
-    if zipfile.is_zipfile(path):
+    if mapped(path)[:2] == b"PK":
         with zipfile.ZipFile(path) as archive:
-            size = sum(each.file_size for each in archive.infolist())
+            size = sum(each.file_size for each in _zip_entries(archive))
     _check_size(path, size)
-    import torch
+    from service.cli.pytorch_files import named_tensors  # it imports PyTorch
 
-    if torch.__version__ < "2.10":  # CVE-2025-32434 and CVE-2026-24747
-        raise InvalidTensorError(
-            f"{path}: before PyTorch 2.10 a file could run code even when loaded as weights only, "
-            f"and this is {torch.__version__}; upgrade it, or save the tensor as .npy"
-        )
-
-    def tensors(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-        if isinstance(value, torch.Tensor):
-            yield ".".join(map(str, keys)), value
-        elif isinstance(value, Mapping | list | tuple):
-            for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from tensors(each, (*keys, key))
-
-    try:
-        found = dict(tensors(torch.load(path, map_location="cpu", weights_only=True), ()))
-    except pickle.UnpicklingError:
-        # PyTorch's own message advises loading it unsafely.
-        raise InvalidTensorError(
-            f"{path}: it is damaged, or holds objects that only running its code could load; "
-            "save a tensor, or a dict of tensors"
-        ) from None
-    tensor = found[_choose(path, found, member)].detach()
+    tensor = _choose(path, named_tensors(path), member).detach()
     _check_type(path, str(tensor.dtype).removeprefix("torch."))
-    _check_size(path, tensor.nbytes)
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.numpy(force=True)
+    _check_size(path, tensor.numel() * tensor.element_size())  # a view may exceed its storage
+    return host_view(str(path), tensor)
 
 
 def _safetensors(path: Path, member: str | None) -> Array:
     from safetensors import safe_open
 
     with safe_open(path, "numpy") as file:
-        name = _choose(path, file.keys(), member)
+        name = _choose(path, ((each, each) for each in file.keys()), member)  # noqa: SIM118
     # The library has checked the header, but it can only copy a tensor, and not map it.
     memory = mapped(path)
     start = 8 + int.from_bytes(memory[:8], "little")
     entry = json.loads(memory[8:start])[name]
-    type_name = _SAFETENSORS_TYPES.get(entry["dtype"], entry["dtype"])
+    type_name = _TYPES.get(entry["dtype"], entry["dtype"])
     _check_type(path, type_name)
-    return np.ndarray(entry["shape"], type_name, memory, start + entry["data_offsets"][0])
+    dtype = DataType.BFLOAT16.dtype if type_name == "bfloat16" else type_name
+    return np.ndarray(entry["shape"], dtype, memory, start + entry["data_offsets"][0])
 
 
 def _onnx(path: Path, member: str | None) -> Array:
@@ -199,8 +230,7 @@ def _onnx(path: Path, member: str | None) -> Array:
         raise ValueError("it is not an ONNX tensor")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise ValueError("its values are in another file, which is not opened")
-    _choose(path, [tensor.name], member)
-    return onnx.numpy_helper.to_array(tensor)
+    return onnx.numpy_helper.to_array(_choose(path, [(tensor.name, tensor)], member))
 
 
 READERS: dict[str, Callable[[Path, str | None], Array]] = {

@@ -51,6 +51,6 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def print_json(document: Any) -> None:
-    """Indented, with each list of numbers on one line."""
+    """Print indented JSON in ASCII, with each list of sizes or indices on one line."""
     text = json.dumps(document, indent=2)
-    print(re.sub(r"\[\n[\d,\s]+\]", lambda match: json.dumps(json.loads(match[0])), text))
+    print(re.sub(r"\[\n[\d,\snul]+\]", lambda match: json.dumps(json.loads(match[0])), text))

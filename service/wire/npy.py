@@ -28,6 +28,7 @@ class Header(NamedTuple):
 
 
 def header_length(name: str, prefix: bytes) -> int:
+    """The length of a file's header, from its first PREFIX_BYTES."""
     if not prefix.startswith(MAGIC) or len(prefix) < PREFIX_BYTES:
         found = {
             b"": "nothing",
@@ -49,7 +50,8 @@ def header_length(name: str, prefix: bytes) -> int:
     return length
 
 
-def parse_header(name: str, header: bytes, layout: Layout = NCHW) -> Header:
+def read_header(name: str, header: bytes) -> Header:
+    """Parse a whole header, of an array of any shape and any type but Python objects."""
     # Version 3 differs from 2 only in allowing UTF-8 field names, which no float array has.
     read = npy_format.read_array_header_1_0 if header[6] == 1 else npy_format.read_array_header_2_0
     try:
@@ -61,8 +63,14 @@ def parse_header(name: str, header: bytes, layout: Layout = NCHW) -> Header:
         raise InvalidTensorError(
             f"{name}: the .npy file holds a pickle, which is never loaded; save a float32 array"
         )
-    check_tensor(name, dtype, shape, layout)
     return Header(dtype, tuple(map(int, shape)), fortran_order)
+
+
+def parse_header(name: str, header: bytes, layout: Layout = NCHW) -> Header:
+    """Read a header, and check that it is that of a tensor which the server takes."""
+    parsed = read_header(name, header)
+    check_tensor(name, parsed.dtype, parsed.shape, layout)
+    return parsed
 
 
 def wrong_length(name: str, header: Header, found: int) -> InvalidTensorError:

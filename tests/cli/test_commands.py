@@ -1,61 +1,25 @@
-import json
+"""What every command does with its arguments, its errors and its output streams."""
+
+import io
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from tests import oracle, requests
-from tests.cases import quick_and_slow
+from service.cli import _COMMANDS, main, run
+from service.version import __version__
+from tests import requests
 from tests.conftest import has_gpu
-from tests.samples import STRONG, tensor
+from tests.samples import tensor
 from tests.servers import LRN, ROOT, clean_environment, free_port
 
 DATA = ROOT / "tests" / "data"
 X = tensor((3, 6, 4, 5))
-FLAGS = "--local-size 3 --alpha 2.5 --bias 1.5"
-
-
-@pytest.fixture(params=["in process", "served"])
-def where(request):
-    return "" if request.param == "in process" else f"--url {request.getfixturevalue('server').url}"
-
-
-@pytest.mark.parametrize(
-    "x", quick_and_slow([X, np.asfortranarray(X)], [X.astype(">f2")]), ids=["C", "F", "big"]
-)
-def test_run_on_npy(cli, where, x):
-    np.save("x.npy", x)
-    assert cli(f"run x.npy -o y.npy {FLAGS} --no-cross-channel {where}") == (0, "")
-    oracle.check(np.load("y.npy"), x, 3, **STRONG, cross_channel=False)
-    assert cli(f"run x.npy --gradient x.npy -o x.npy {FLAGS} {where}") == (0, "")
-    oracle.check(np.load("x.npy"), x, 3, x, **STRONG)
-    assert sorted(map(str, Path().iterdir())) == ["x.npy", "y.npy"]
-
-
-def test_run_on_raw_bytes(cli, where):
-    nhwc = {"Sizes": X.shape, "Strides": [120, 1, 30, 6]}
-    description = requests.descriptor(
-        X, InputTensor=nhwc, OutputTensor={"TotalTensorSizeInBytes": 1500}
-    )
-    Path("d.json").write_text(json.dumps(description), encoding="utf-16")
-    Path("x.bin").write_bytes(X.transpose(0, 2, 3, 1).tobytes())
-    assert cli(f"run x.bin -o y.bin --descriptor d.json {where}") == (0, "")
-    result = np.fromfile("y.bin", np.float32)
-    oracle.check(result[:360].reshape(X.shape), X, 3, **STRONG)
-    assert result[360:].tolist() == [0] * 15
-
-
-def test_run_with_presets(cli):
-    np.save("x.npy", X)
-    cli("run x.npy -o y.npy --preset tensorflow depth_radius=1")
-    oracle.check(
-        np.load("y.npy").transpose(0, 3, 1, 2), X.transpose(0, 3, 1, 2), 3, alpha=3, beta=0.5
-    )
-    cli("run x.npy -o y.npy --preset OpenVINO axes=2,3 alpha=3 beta=1 bias=2 size=3")
-    oracle.check(np.load("y.npy"), X, 3, alpha=1, beta=1, bias=2, cross_channel=False)
 
 
 @pytest.mark.parametrize(
@@ -69,18 +33,18 @@ def test_run_with_presets(cli):
         ("run x.npy -o y.npy --preset caffe local_size=4", 1, "only odd"),
         ("run x.npy -o y.npy --size 3 --url localhost:1", 2, "http://"),
         ("run missing.npy -o y.npy --size 3", 1, "missing.npy: No such file"),
-        ("run x.npy -o nowhere/y.npy --size 3", 1, "nowhere/y.npy: No such file"),
-        ("run x.npy -o . --size 3", 1, "regular file"),
         ("run integers.npy -o y.npy --size 3", 1, "found 'int32'; convert it"),
         ("run x.npy -o y.npy --size 3 --layout CHW", 1, "expected 3 dimensions"),
         ("run x.npy -o y.npy --size 3 --layer norm1", 2, "--layer needs --descriptor"),
         ("run x.npy -o y.npy --size 3 --gradient halves.npy", 1, "expected float32 like the input"),
-        ("run x.npz -o y.npz --size 3", 2, "the result is a .npy file"),
         ("run huge.npy -o y.npy --size 3", 1, "too large to compute in float32"),
         ("run short.npy -o y.npy --size 3", 1, "promises 1440 bytes"),
         ("run y.npy -o y.npy --size 3", 1, "expected a .npy file"),
         (f"run x.npy -o y.npy --descriptor {DATA}/model.json", 1, "like the descriptor"),
-        (f"run y.npy -o y.npy --descriptor {DATA}/model.json", 1, "expected 12 bytes"),
+        ("run x.npy -o y.npy --size 3 --threads 0", 2, "--threads: expected a whole number"),
+        ("run x.npy -o y.npy --size 3 --threads 1 --url http://127.0.0.1:1", 2, "cannot join"),
+        ("run x.npy -o y.npy --size 3 --threads 1 --backend cuda", 2, "cannot join"),
+        ("run x.npy -o y.npy --preset pytorch size=3 size=5", 2, "each argument once"),
         ("check x.npy", 1, "x.npy: expected UTF-8"),
         (f"check {DATA}/request.json", 1, "unknown field 'descriptor'"),
         (f"check {DATA}/descriptor.json --layer norm", 1, "needs a model"),
@@ -113,27 +77,81 @@ def test_errors_are_one_line_and_lose_nothing(cli, line, code, words):
     assert Path("y.npy").read_text() == "precious"
 
 
-def test_a_failure_part_way_keeps_the_old_output(cli, small_server):
-    np.save("x.npy", tensor((1, 96, 55, 55)))
-    Path("y.npy").write_text("precious")
-    assert cli(f"run x.npy -o y.npy --size 3 --url {small_server.url}")[0] == 1
-    assert Path("y.npy").read_text() == "precious"
-    assert len(list(Path().iterdir())) == 2
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run x.npy -o y.npy --size 3 --gradient",
+        "run x.npy -o y.npy --size 3 --url",
+        "run x.npy -o y.npy --size 3 --layout",
+        "run x.npy -o y.npy --descriptor",
+        "run x.npy --size 3 -o",
+        "run -o y.npy --size 3",
+        "compare x.npy x.npy --size 3 --gradient",
+        "compare x.npy x.npy --size 3 --plot",
+        "compare . ",
+        "identify x.npy x.npy --descriptor",
+        "check model.onnx --layer",
+        "vectors",
+    ],
+)
+def test_an_empty_value_is_wrong_usage(capsys, monkeypatch, tmp_path, line):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+    with pytest.raises(SystemExit, match="2"):
+        main([*line.split(), ""])
+    assert "error: argument " in capsys.readouterr().err
+    assert list(Path().iterdir()) == [Path("x.npy")]
+
+
+@pytest.mark.parametrize("line", ["run -o y.npy --size 3", "check", "check d.json"])
+def test_a_name_cannot_control_the_terminal(capsys, line):
+    with suppress(SystemExit):
+        main([*line.split(), "é\x1b[2K\r\n\x9b\u202e"])
+    printed = capsys.readouterr().err
+    assert (r"é\x1b[2K\r\n\x9b\u202e" in printed, printed[:-1].isprintable()) == (True, True)
+
+
+def test_a_name_outside_the_code_page_is_escaped(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    monkeypatch.setattr(run, "execute", lambda arguments: print(arguments.input, end="") or 0)
+    assert main(["run", "é層", "-o", "y"]) == 0
+    assert pipe.buffer.getvalue() == b"\xe9\\u5c64"
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "words"), [(KeyboardInterrupt, 130, ""), (MemoryError, 1, "out of memory")]
+)
+def test_an_interruption_has_no_traceback(cli, monkeypatch, error, code, words):
+    monkeypatch.setattr(run, "execute", Mock(side_effect=error))
+    result = cli("run x.npy -o y.npy")
+    assert (result[0], words in result[1]) == (code, True)
 
 
 def test_a_reader_that_leaves_early_is_no_error_to_report():
     reader, writer = os.pipe()
     os.close(reader)
-    with os.fdopen(writer) as closed:
+    with os.fdopen(writer, "wb") as closed:
         command = [*LRN, "check", DATA / "descriptor.json"]
-        run = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE)
-    assert (run.returncode, run.stderr) == (1, b"")
+        process = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE)
+    assert (process.returncode, process.stderr) == (1, b"")
 
 
-@pytest.mark.parametrize("command", ["", "serve", "run", "check", "compare", "identify", "vectors"])
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_output_to_a_full_disk_is_an_error(capsys, monkeypatch):
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert main(["check", str(DATA / "descriptor.json")]) == 1
+    assert "No space left" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["", *_COMMANDS])
 def test_help(cli, command):
     code, printed = cli(f"{command} --help")
     assert (code, "exit codes" in printed) == (0, True)
+
+
+def test_version(cli):
+    assert cli("--version") == (0, f"lrn-service {__version__}\n")
 
 
 @pytest.mark.parametrize(
@@ -148,8 +166,13 @@ def test_help(cli, command):
     ],
 )
 def test_a_missing_extra_is_named(cli, monkeypatch, package, line, extra):
-    for module in ("plot", "models.onnx", "models.caffe"):
-        monkeypatch.delitem(sys.modules, f"service.analysis.{module}", raising=False)
+    for module in (
+        "analysis.plot",
+        "analysis.models.onnx",
+        "analysis.models.caffe",
+        "cli.pytorch_files",
+    ):
+        monkeypatch.delitem(sys.modules, f"service.{module}", raising=False)
     monkeypatch.delattr("service.analysis.plot", raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     Path(line.split()[1]).write_text("anything")
@@ -176,11 +199,8 @@ def test_a_missing_extra_is_named(cli, monkeypatch, package, line, extra):
 def test_a_start_that_cannot_work_says_why(server, settings, code, words):
     port = server.port if "port" in settings else free_port()
     environment = clean_environment(**settings | {"port": port})
-    run = subprocess.run(
+    process = subprocess.run(
         [*LRN, "serve"], env=environment, capture_output=True, text=True, timeout=60
     )
-    assert (run.returncode, words in run.stderr, "Traceback" in run.stderr) == (
-        code,
-        True,
-        False,
-    ), run.stderr
+    assert (process.returncode, words in process.stderr) == (code, True), process.stderr
+    assert "Traceback" not in process.stderr

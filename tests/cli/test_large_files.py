@@ -1,20 +1,24 @@
 """Memory, progress and signals, with the command in a process of its own."""
 
+import math
 import os
 import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import psutil
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
+from service.analysis import blocks
 from service.cli import run
+from service.spec.parameters import Parameters
 from tests import oracle
+from tests.cases import quick_and_slow
 from tests.cli.test_tensor_files import SAVERS
 from tests.samples import REGIONS, STRONG, tensor
-from tests.servers import LRN, running_server
+from tests.servers import LRN
 
 FLAGS = "--local-size 3 --alpha 2.5 --bias 1.5"
 LIMIT = 200e6
@@ -71,12 +75,10 @@ def test_bounded_memory_from_an_archive(tmp_path, suffix):
     assert (code, peak < LIMIT) == (0, True), peak
 
 
-@pytest.mark.slow
-def test_a_file_beyond_the_servers_limit(cli):
-    x = tensor((20, 96, 55, 55))
+def test_a_file_beyond_the_servers_limit(cli, small_server):
+    x = tensor((20, 96, 15, 15))
     np.save("x.npy", x)
-    with running_server(backend="numpy", max_tensor_bytes="4MiB") as server:
-        assert cli(f"run x.npy -o y.npy {FLAGS} --url {server.url}") == (0, "")
+    assert cli(f"run x.npy -o y.npy {FLAGS} --url {small_server.url}") == (0, "")
     oracle.check(np.load("y.npy"), x, 3, **STRONG)
 
 
@@ -93,27 +95,39 @@ def test_run_joins_the_blocks_of_one_image(cli, monkeypatch, region):
     oracle.check(np.load("y.npy"), x, 3, g, **STRONG, **REGIONS[region])
 
 
-@linux
-@pytest.mark.parametrize(
-    ("name", "nohup"),
-    [
-        ("SIGHUP", False),
-        pytest.param("SIGTERM", False, marks=pytest.mark.slow),
-        pytest.param("SIGHUP", True, marks=pytest.mark.slow),
-    ],
-)
-def test_a_signal_leaves_no_temporary_file(tmp_path, name, nohup):
-    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (100, 96, 55, 55))
-    line = f"run {tmp_path}/x.npy -o {tmp_path}/y.npy {FLAGS} --backend numpy"
-    number, handler = getattr(signal, name), signal.SIG_IGN if nohup else signal.SIG_DFL
-    with subprocess.Popen(
-        [*LRN, *line.split()], preexec_fn=lambda: signal.signal(number, handler)
-    ) as process:
-        while not list(tmp_path.glob(".lrn-*")):
-            assert process.poll() is None
-            time.sleep(0.005)
-        process.send_signal(number)
-    left = sorted(each.name for each in tmp_path.iterdir())
-    assert (process.returncode, left) == (
-        (0, ["x.npy", "y.npy"]) if nohup else (128 + number, ["x.npy"])
-    )
+@pytest.mark.parametrize("order", [(3, 2, 1, 0), (0, 2, 3, 1), (2, 3, 1, 0)])
+def test_blocks_have_long_runs_in_files_of_different_orders(order):
+    """Otherwise each block touches every page of one file, and the time grows with the square."""
+    sizes = (16000, 96, 55, 55)
+    strides = [4 * math.prod(sizes[axis] for axis in order[order.index(n) + 1 :]) for n in range(4)]
+    x = as_strided(np.empty(1, np.float32), sizes, strides)
+    y = as_strided(x, sizes, [4 * math.prod(sizes[n + 1 :]) for n in range(4)])
+    parts = blocks.cut(y, Parameters(5), False, 2 << 20, [x])
+    assert sum(y[part.core].size for part in parts) == y.size
+    for array in (x, y):
+        first, run_bytes = array[parts[0].core], 4
+        for stride, size in sorted(zip(first.strides, first.shape, strict=True)):
+            run_bytes *= size if stride == run_bytes else 1
+        assert (run_bytes >= 1024, first.size <= 2 << 20) == (True, True), first.shape
+
+
+# The command, stopped by a signal once its output file has been made.
+INTERRUPTED = """
+import os, sys
+from service import cli, kernels
+kernels.lrn = lambda x, **_: os.kill(os.getpid(), int(sys.argv[1])) or x
+sys.exit(cli.main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.parametrize("name", quick_and_slow(["SIGTERM"], ["SIGKILL", "SIGBUS"]))
+def test_a_killed_command_leaves_nothing(tmp_path, name):
+    if not (number := getattr(signal, name, None)):
+        pytest.skip(f"this system has no {name}")
+    np.save(tmp_path / "x.npy", tensor((2, 6, 4, 5)))
+    (tmp_path / "y.npy").write_text("precious")
+    line = ["run", tmp_path / "x.npy", "-o", tmp_path / "y.npy", *FLAGS.split()]
+    process = subprocess.run([sys.executable, "-c", INTERRUPTED, str(int(number)), *line])
+    assert abs(process.returncode) == number
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["x.npy", "y.npy"]
+    assert (tmp_path / "y.npy").read_text() == "precious"

@@ -94,3 +94,17 @@ def test_a_folder_is_written_whole_and_changes_no_file(monkeypatch):
     assert not Path("new/suite/case/b").exists()
     outputs.write_folder(Path("new/suite"), files)
     assert contents() == whole
+
+
+def test_a_signal_waits_until_the_files_are_in_place(monkeypatch):
+    replace = Path.replace
+    monkeypatch.setattr(
+        Path, "replace", lambda *paths: (signal.raise_signal(signal.SIGINT), replace(*paths))
+    )
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            write("weights", "model")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert contents() == {"weights": b"new", "model": b"new"}

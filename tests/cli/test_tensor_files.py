@@ -1,14 +1,16 @@
+import errno
 import json
 import pickle
 import zipfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from service.cli import main, tensor_files
-from tests import oracle
+from tests import oracle, requests
 from tests.samples import STRONG, tensor
 
 X = tensor((2, 6, 4, 5))
@@ -108,7 +110,99 @@ def test_the_wrong_contents_are_named(cli):
 def test_a_small_pytorch_file_with_a_huge_view_is_refused(cli):
     torch = pytest.importorskip("torch")
     torch.save(torch.ones(1).expand(2**10, 2**10, 2**10, 2**10), "x.pt")
-    assert "at most" in cli(f"run x.pt -o y.npy {FLAGS}")[1]
+    assert f"at most {2 << 30} bytes" in cli(f"run x.pt -o y.npy {FLAGS}")[1]
+
+
+def test_namesakes_are_all_listed_and_none_is_guessed(cli):
+    torch = pytest.importorskip("torch")
+    first, second, third = (torch.from_numpy(X * n) for n in (1, 2, 3))
+    torch.save({"a.b": first, "a": {"b": second, "b#1": third}}, "x.pt")
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        for name, each in {"a.b": first, "a.b.npy": second, "a.b#1.npy": third}.items():
+            archive.writestr(name, requests.npy(each.numpy()))
+    for file in ("x.pt", "x.npz"):
+        assert "are 'a.b#2', 'a.b#3', 'a.b#1';" in cli(f"run {file}:a.b -o y.npy {FLAGS}")[1]
+        for name, n in {"a.b#2": 1, "a.b#3": 2, "a.b#1": 3}.items():
+            np.testing.assert_array_equal(tensor_files.read_tensor(f"{file}:{name}").array, X * n)
+
+
+def test_a_long_list_of_names_begins_with_the_likely_ones(cli):
+    np.savez("x.npz", **{f"layer{n}": np.zeros(1) for n in range(30)}, **{"norm1.out": X})
+    printed = cli(f"run x.npz:norm1 -o y.npy {FLAGS}")[1]
+    assert ("are 'norm1.out', 'layer0'" in printed, "and 11 more" in printed) == (True, True)
+
+
+def test_containers_that_repeat_without_end_are_refused(cli):
+    torch = pytest.importorskip("torch")
+    x, history = torch.from_numpy(X), [0] * 20_000
+    doubled, cycle = x, [x]
+    for _ in range(40):
+        doubled = [doubled, doubled]
+    cycle.append(cycle)
+    for document in (doubled, cycle):
+        torch.save(document, "x.pt")
+        assert "exceed 20000000 characters" in cli(f"run x.pt -o y.npy {FLAGS}")[1]
+    shared = {("key", 1): x}
+    torch.save({"a": shared, "b": shared, "log": [history] * 20_000}, "x.pt")
+    np.testing.assert_array_equal(tensor_files.read_tensor("x.pt:b.('key', 1)").array, X)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_pickle_protocol_that_pytorch_refuses_is_named(cli, protocol, zipped):
+    torch = pytest.importorskip("torch")
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
+    torch.save(torch.from_numpy(X), "x.pt", **options)
+    assert f"pickle protocol {protocol}" in cli(f"run x.pt -o y.npy {FLAGS}")[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_other_things_named_pt_are_told_apart(cli):
+    torch = pytest.importorskip("torch")
+    torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), "program.pt")
+    torch.save(X, "array.pt")
+    torch.save({"epoch": 3}, "none.pt")
+    torch.save(torch.eye(2).to_sparse(), "sparse.pt")
+    Path("text.pt").write_text("version https://git-lfs.github.com/spec/v1")
+    for name, words in {
+        "program": "TorchScript",
+        "array": "NumPy array",
+        "none": "holds no tensor",
+        "sparse": "expected a dense array",
+        "text": "not what torch.save writes",
+    }.items():
+        assert words in cli(f"run {name}.pt -o y.npy {FLAGS}")[1]
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz", "safetensors", "pb"])
+def test_a_quantized_dump_is_not_told_to_just_convert(cli, suffix):
+    name = saved(suffix, X.astype(np.int8))
+    assert "scale * (value - zero_point)" in cli(f"run {name} -o y.npy {FLAGS}")[1]
+
+
+def test_raw_bytes_of_another_type_are_named(cli):
+    np.save("x.npy", X)
+    X.astype(np.int8).tofile("int8.bin")
+    X.astype(np.float16).tofile("half.bin")
+    Path("d.json").write_text(json.dumps(requests.descriptor(X)))
+    printed = cli("run int8.bin -o y.bin --descriptor d.json")[1]
+    assert (
+        "expected 960 bytes for FLOAT32 [2, 6, 4, 5], found 240, which would suit int8" in printed
+    )
+    assert "would suit float16" in cli(f"compare x.npy half.bin {FLAGS}")[1]
+
+
+def test_a_full_temporary_folder_is_not_blamed_on_the_archive(cli, monkeypatch):
+    np.savez("x.npz", X)
+    full = OSError(errno.ENOSPC, "No space left on device")
+    monkeypatch.setattr(tensor_files.shutil, "copyfileobj", Mock(side_effect=full))
+    assert "No space left on device; set TMPDIR" in cli(f"run x.npz -o y.npy {FLAGS}")[1]
+
+
+def test_an_archive_that_unpacks_with_no_bound_on_memory_is_refused(cli):
+    with zipfile.ZipFile("x.npz", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("x.npy", requests.npy(X))
+    assert "another method than deflate" in cli(f"run x.npz -o y.npy {FLAGS}")[1]
 
 
 class MakesAFile:
