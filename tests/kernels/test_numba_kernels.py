@@ -154,3 +154,18 @@ def test_processors_without_avx_512(name, features):
         env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
         check=True,
     )
+
+
+@pytest.mark.slow
+def test_float16_on_a_processor_that_cannot_convert_it():
+    script = """
+import numpy as np
+from service.kernels.numba.backend import NumbaBackend
+from service.spec.parameters import Parameters
+x, out = np.full((2, 1, 1, 1, 1), 3, np.float16)
+NumbaBackend().compute(Parameters(1, alpha=1, beta=1), [x], out)
+print(out.item())
+"""
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment)
+    assert float(printed) == np.float16(0.3)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from service.kernels.numba.vectors import (
+from service.kernels.numba.simd import (
     Vector,
     all_lanes,
     all_of_first,

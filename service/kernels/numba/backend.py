@@ -1,16 +1,14 @@
 """The Numba back end: picks the kernels for a plan, and shares their work among threads."""
 
-import platform
 from collections.abc import Hashable, Sequence
 from functools import partial
 
-from llvmlite.binding import get_host_cpu_features
-
-from service.errors import BackendUnavailableError
 from service.kernels.backend import Backend
+from service.kernels.numba.cache import writable_folder
 from service.kernels.numba.child import compile_in_child
 from service.kernels.numba.passes import Pass, passes_for
 from service.kernels.numba.thread_pool import run_all
+from service.kernels.numpy_backend import NumpyBackend
 from service.kernels.plan import Plan
 from service.kernels.threads import thread_count
 from service.spec.arrays import Array
@@ -18,10 +16,6 @@ from service.spec.arrays import Array
 
 class NumbaBackend(Backend):
     name = "numba"
-
-    def __init__(self) -> None:
-        if platform.machine() in ("x86_64", "AMD64") and not get_host_cpu_features().get("f16c"):
-            raise BackendUnavailableError("this processor lacks the F16C instructions")
 
     def kernel_key(self, plan: Plan) -> Hashable:
         return tuple(each.kernel.name for each in passes_for(plan))
@@ -34,14 +28,18 @@ class NumbaBackend(Backend):
             each.kernel.compile()
 
     def compile_while_serving(self, plan: Plan, background: bool) -> None:
-        if not all(each.kernel.load() for each in passes_for(plan)):
+        if not all(each.kernel.load() for each in passes_for(plan)) and writable_folder():
             compile_in_child(plan, background)
         self.compile(plan)
 
     def scratch_bytes(self, plan: Plan) -> int:
+        if not passes_for(plan):
+            return NumpyBackend().scratch_bytes(plan)
         return max(each.scratch_bytes * _threads_for(each) for each in passes_for(plan))
 
     def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
+        if not passes_for(plan):
+            NumpyBackend().run(plan, inputs, out)
         self.compile(plan)
         for each in passes_for(plan):
             if _run_pass(each, (*inputs, out)):

@@ -1,26 +1,31 @@
-"""Compiled kernels, kept on disk. A damaged, stale or unwritable file only costs a compile."""
+"""Compiled kernels, kept on disk. A damaged, stale or unwritable file only costs a compile.
+
+Numba's own cache has no checksum, watches only the entry point's source file, ignores a folder that
+is read-only, and keeps an index in which two processes that save at once can swap their kernels.
+"""
 
 import gzip
 import hashlib
 import logging
-import pickle
+import os
 import sys
 import uuid
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 import numba
-from numba.core import serialize
-from numba.core.caching import FunctionCache, NullCache
-from numba.core.compiler_lock import global_compiler_lock
 
+from service.kernels.numba import internals, processor
 from service.kernels.registry import FORK_LOCKS
 
+_PACKAGE = Path(__file__).parent
+
 _logger = logging.getLogger("lrn")
-FORK_LOCKS.append(global_compiler_lock)
+FORK_LOCKS.append(internals.COMPILER_LOCK)
 
 
 class Kernel:
@@ -30,9 +35,11 @@ class Kernel:
         self._function, self._signature = function, signature
         self._compiled: Any = None
         self.name = f"{function.__name__}{tuple(map(str, signature))}"
+        digest = hashlib.sha256(_STAMP + self.name.encode()).hexdigest()
+        self._file_name = f"{function.__name__}-{digest[:32]}.nbc"
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._compiled.entry_point(*arguments)
+        return self._compiled(*arguments)
 
     @property
     def is_ready(self) -> bool:
@@ -40,80 +47,81 @@ class Kernel:
 
     def load(self) -> bool:
         """Make the kernel ready if the disk has it. Returns whether it is ready."""
-        if not self.is_ready:
-            with global_compiler_lock:
-                self._compiled = self._compiled or _disk_cache(self._function).load_overload(
-                    self._signature, self._function.targetctx
-                )
+        with internals.COMPILER_LOCK:
+            if not self.is_ready and (code := _read(self._file_name)):
+                self._compiled = internals.restore(code)
         return self.is_ready
 
     def compile(self) -> None:
         """Make the kernel ready: from the disk if it is there, or else by compiling and saving."""
         if self.is_ready:
             return
-        with global_compiler_lock:
-            if self.load():
-                return
-            self._function.compile(self._signature)
-            self._compiled = self._function.overloads[self._signature]
-            try:
-                _disk_cache(self._function).save_overload(self._signature, self._compiled)
-            except OSError as error:
-                _logger.warning("a compiled Numba kernel could not be saved: %s", error)
+        with internals.COMPILER_LOCK:
+            if not self.load():
+                self._compiled, code = internals.compile_function(self._function, self._signature)
+                if code:
+                    _write(self._file_name, code)
 
 
-def _disk_cache(function: Any) -> Any:
-    """Numba picks the folder and serialises the code, and `_Files` stores it."""
+def writable_folder() -> Path | None:
+    return next(filter(_is_writable, _folders()), None)
+
+
+def _folders() -> Iterator[Path]:
+    """Where kernels may be kept, in order of preference."""
+    if not internals.CAN_STORE:
+        return
+    if numba.config.CACHE_DIR:
+        yield Path(numba.config.CACHE_DIR, "lrn-service")
+    yield _PACKAGE / "__pycache__"
+    with suppress(RuntimeError):  # a container's user may have no home
+        yield Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lrn-service")
+
+
+def _is_writable(folder: Path) -> bool:
     try:
-        disk = FunctionCache(function.py_func)
-    except RuntimeError:  # no folder is writable, so each process compiles for itself
-        return NullCache()
-    disk._cache_file = _Files(Path(disk.cache_path), function.__name__)
-    return disk
+        folder.mkdir(parents=True, exist_ok=True)
+        # tempfile would retry for minutes in a folder that Windows denies.
+        (probe := folder / f"{uuid.uuid4().hex}.tmp").touch()
+        probe.unlink()
+    except OSError:
+        return False
+    return True
 
 
-class _Files:
-    """Stands in for Numba's store, with one checked file for each signature and processor.
-
-    Numba's own store has no checksum, watches only the entry point's source file, and keeps an
-    index in which two processes that save at once can swap their kernels.
-    """
-
-    def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._name = folder, name
-
-    def load(self, key: Any) -> Any:
-        try:
-            content = gzip.decompress(self._path(key).read_bytes())  # which checks a CRC
-        except (OSError, EOFError, zlib.error):
-            return None
-        return pickle.loads(content.removeprefix(_STAMP)) if content.startswith(_STAMP) else None
-
-    def save(self, key: Any, data: Any) -> None:
-        partial = self._folder / f"{uuid.uuid4().hex}.tmp"
-        try:
-            partial.write_bytes(gzip.compress(_STAMP + serialize.dumps(data), 1))
-            partial.replace(self._path(key))
-        finally:
-            with suppress(OSError):
-                partial.unlink()
-
-    def _path(self, key: Any) -> Path:
-        signature, processor, _ = key
-        identity = repr((signature, processor, sys.implementation.cache_tag))
-        return (
-            self._folder / f"{self._name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.nbc"
-        )
+def _read(name: str) -> bytes | None:
+    """Look in the first writable folder, and in the read-only ones before it."""
+    for folder in _folders():
+        with suppress(OSError, EOFError, zlib.error):
+            if code := gzip.decompress((folder / name).read_bytes()):  # which checks a CRC
+                return code
+        if _is_writable(folder):
+            break
+    return None
 
 
-def _source_stamp() -> bytes:
-    """A digest of all that goes into a kernel: the compiler, this package and the plan's limits."""
-    digest = hashlib.sha256(f"{numba.__version__} {llvmlite.__version__}".encode())
-    package = Path(__file__).parent
-    for path in (*sorted(package.glob("*.py")), package.parent / "plan.py"):
+def _write(name: str, code: bytes) -> None:
+    if not (folder := writable_folder()):
+        return
+    partial = folder / f"{uuid.uuid4().hex}.tmp"
+    try:
+        partial.write_bytes(gzip.compress(code, 1))
+        partial.replace(folder / name)
+    except OSError as error:
+        _logger.warning("a compiled Numba kernel could not be saved: %s", error)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _stamp() -> bytes:
+    """A digest of all that goes into a kernel: the compiler, its target and the source files."""
+    versions = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag
+    digest = hashlib.sha256(repr((versions, processor.TARGET)).encode())
+    for path in (*sorted(_PACKAGE.glob("*.py")), _PACKAGE.parent / "plan.py"):
         digest.update(path.read_bytes())
     return digest.digest()
 
 
 # Taken on import, since the files may be upgraded while this process runs the old code.
-_STAMP = _source_stamp()
+_STAMP = _stamp()

@@ -1,3 +1,4 @@
+# mypy: disallow-subclassing-any=false, disallow-untyped-decorators=false
 """Moves vectors to and from memory, through raw pointers.
 
 Unlike an array, a pointer has no test for a negative index, and needs no second compile when it is
@@ -8,10 +9,9 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from service.kernels.numba.vectors import LANES, VectorType, call_llvm, llvm_name, splat
+from service.kernels.numba.simd import I32, LANES, VectorType, call_llvm, llvm_name, splat
 
 Pointer: TypeAlias = Any
 Addresses: TypeAlias = tuple[int, int, int, int]  # of x, g, the output and a thread's scratch
@@ -19,9 +19,8 @@ Share: TypeAlias = tuple[int, int]  # the start and stop of a thread's elements 
 
 FLOAT16_BITS, BFLOAT16_BITS = types.uint16, types.int16
 
-_I32 = cgutils.int32_t
 _FLOATS, _HALVES, _WORDS, _SHORTS = (
-    ir.VectorType(lane, LANES) for lane in (ir.FloatType(), ir.HalfType(), _I32, ir.IntType(16))
+    ir.VectorType(lane, LANES) for lane in (ir.FloatType(), ir.HalfType(), I32, ir.IntType(16))
 )
 
 
@@ -52,7 +51,8 @@ def load(_context: Any, start: Any, _index: Any, _count: Any) -> Any:
 
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         address, count = _address(context, builder, start, values), values[2]
-        result = cgutils.alloca_once(builder, address.type.pointee)
+        with builder.goto_entry_block():
+            result = builder.alloca(address.type.pointee)
         with builder.if_else(_is_whole(builder, count), likely=True) as (whole, part):
             with whole:
                 builder.store(builder.load(address, align=1), result)
@@ -86,7 +86,7 @@ def store(_context: Any, start: Any, _index: Any, vector: Any, _count: Any) -> A
                 builder.store(value, address, align=1)
             with part:
                 name = f"llvm.masked.store.{llvm_name(value.type)}.p0"
-                arguments = [value, address, _I32(1), _first_lanes(builder, count)]
+                arguments = [value, address, I32(1), _first_lanes(builder, count)]
                 call_llvm(builder, name, ir.VoidType(), arguments)
 
     return types.void(start, types.int64, vector, types.int64), generate
@@ -100,7 +100,7 @@ def store_past_cache(_context: Any, start: Any, _index: Any, vector: Any) -> Any
         value = _encode(builder, values[2], start.dtype)
         alignment = min(64, LANES * start.dtype.bitwidth // 8)
         write = builder.store(value, _address(context, builder, start, values), alignment)
-        write.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        write.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
     return types.void(start, types.int64, vector), generate
 
@@ -125,10 +125,10 @@ def prefetch(_context: Any, start: Any, _index: Any) -> Any:
     """Start fetching the vector at an index, which may lie outside the array."""
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        first = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t)
+        first = builder.bitcast(builder.gep(values[0], [values[1]]), ir.IntType(8).as_pointer())
         for offset in range(0, LANES * start.dtype.bitwidth // 8, 64):
-            read, keep_in_all_levels, data = _I32(0), _I32(3), _I32(1)
-            arguments = [builder.gep(first, [_I32(offset)]), read, keep_in_all_levels, data]
+            read, keep_in_all_levels, data = I32(0), I32(3), I32(1)
+            arguments = [builder.gep(first, [I32(offset)]), read, keep_in_all_levels, data]
             call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
 
     return types.void(start, types.int64), generate
@@ -145,14 +145,14 @@ def _is_whole(builder: Any, count: Any) -> Any:
 
 def _first_lanes(builder: Any, count: Any) -> Any:
     bits = builder.sub(builder.shl(count.type(1), count), count.type(1))
-    mask = ir.VectorType(cgutils.bool_t, LANES)
+    mask = ir.VectorType(ir.IntType(1), LANES)
     return builder.bitcast(builder.trunc(bits, ir.IntType(LANES)), mask)
 
 
 def _masked_load(builder: Any, address: Any, mask: Any) -> Any:
     stored = address.type.pointee
     name = f"llvm.masked.load.{llvm_name(stored)}.p0"
-    return call_llvm(builder, name, stored, [address, _I32(1), mask, stored(None)])
+    return call_llvm(builder, name, stored, [address, I32(1), mask, stored(None)])
 
 
 def _loaded_type(start: Any) -> VectorType:
@@ -163,7 +163,7 @@ def _decode(builder: Any, value: Any, stored: Any) -> Any:
     if stored == FLOAT16_BITS:
         return builder.fpext(builder.bitcast(value, _HALVES), _FLOATS)
     if stored == BFLOAT16_BITS:
-        return builder.bitcast(builder.shl(builder.zext(value, _WORDS), splat(_I32, 16)), _FLOATS)
+        return builder.bitcast(builder.shl(builder.zext(value, _WORDS), splat(I32, 16)), _FLOATS)
     return value
 
 
@@ -176,7 +176,7 @@ def _encode(builder: Any, value: Any, stored: Any) -> Any:
     if stored == BFLOAT16_BITS:
         # Round to even. A NaN that comes from bfloat16 has a zero low half, so it cannot carry.
         bits = builder.bitcast(value, _WORDS)
-        odd = builder.and_(builder.lshr(bits, splat(_I32, 16)), splat(_I32, 1))
-        bits = builder.add(bits, builder.add(odd, splat(_I32, 0x7FFF)))
-        return builder.trunc(builder.lshr(bits, splat(_I32, 16)), _SHORTS)
+        odd = builder.and_(builder.lshr(bits, splat(I32, 16)), splat(I32, 1))
+        bits = builder.add(bits, builder.add(odd, splat(I32, 0x7FFF)))
+        return builder.trunc(builder.lshr(bits, splat(I32, 16)), _SHORTS)
     return value

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from service.kernels.numba import streaming, tiled
+from service.kernels.numba import processor, streaming, tiled
 from service.kernels.numba.arithmetic import Constants
 from service.kernels.numba.cache import Kernel
+from service.kernels.numba.simd import LANES
 from service.kernels.numba.sums import MAX_SHORT_PERIOD, MAX_SHORT_WINDOW, Window
-from service.kernels.numba.vectors import LANES
 from service.kernels.plan import Plan
 from service.kernels.tiles import cut_into_tiles, largest_tile
 from service.spec.arrays import Array
@@ -54,7 +54,12 @@ class Pass(NamedTuple):
 
 @lru_cache(maxsize=512)
 def passes_for(plan: Plan) -> tuple[Pass, ...]:
-    """The passes in order. The second runs only if needed, and redoes what is not finite."""
+    """The passes in order. The second runs only if needed, and redoes what is not finite.
+
+    There are none if the processor cannot run them. NumPy does the work then.
+    """
+    if plan.data_type is DataType.FLOAT16 and not processor.CONVERTS_FLOAT16:
+        return ()
     if plan.needs_float64:
         return (_tiled(plan, np.float64, repair=False),)
     first = _streaming(plan) or _tiled(plan, np.float32, repair=False)

@@ -21,8 +21,8 @@ from service.kernels.numba.memory import (
     store,
     store_past_cache,
 )
+from service.kernels.numba.simd import LANES, Vector, entry_point, fma, inlined, is_finite
 from service.kernels.numba.sums import NO_RING, Source, Window, for_each_sum
-from service.kernels.numba.vectors import LANES, Vector, entry_point, fma, inlined, is_finite
 
 GRADIENT_STEP = 1024  # elements whose terms are made before they are used
 _PREFETCH_DISTANCE = 1024  # elements past the newest one that a window reads

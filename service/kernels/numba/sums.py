@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from service.kernels.numba.memory import Pointer, load, load_lanes, store
-from service.kernels.numba.vectors import (
+from service.kernels.numba.simd import (
     LANES,
     Vector,
     by_types,

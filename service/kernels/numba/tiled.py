@@ -19,8 +19,7 @@ from service.kernels.numba.memory import (
     shifted,
     store,
 )
-from service.kernels.numba.sums import Window, sum_axis
-from service.kernels.numba.vectors import (
+from service.kernels.numba.simd import (
     LANES,
     Vector,
     compiled,
@@ -32,6 +31,7 @@ from service.kernels.numba.vectors import (
     magnitude,
     where,
 )
+from service.kernels.numba.sums import Window, sum_axis
 
 # Columns of the geometry table, which has a row for each axis.
 LENGTH, STEP, BEFORE, AFTER, BEHIND, AHEAD = range(6)

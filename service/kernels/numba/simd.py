@@ -1,3 +1,4 @@
+# mypy: disallow-subclassing-any=false, disallow-untyped-decorators=false
 """A SIMD vector type for Numba, with Python's operators. A scalar operand fills every lane.
 
 LLVM maps a vector onto whatever registers the processor has. Writing the loops in vectors, instead
@@ -14,7 +15,6 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import (
     intrinsic,
     lower_builtin,
@@ -25,13 +25,16 @@ from numba.extending import (
     type_callable,
 )
 
+from service.kernels.numba.internals import LEAN_OPTIONS
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Vector: TypeAlias = Any
 
 LANES = 32  # several registers, so that their chains of arithmetic overlap
+I32 = ir.IntType(32)
 
 # No fast-math flags: they break NaN, and let equal expressions round differently.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", **LEAN_OPTIONS}
 _INLINED = _OPTIONS | {"forceinline": True}
 
 
@@ -82,7 +85,8 @@ def splat(lane: Any, value: float) -> Any:
 
 def call_llvm(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
     signature = ir.FunctionType(result, [each.type for each in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, arguments)
 
 
 def llvm_name(vector: Any) -> str:
@@ -100,8 +104,8 @@ def _as_vectors(context: Any, builder: Any, operands: Any, values: Any, vector: 
         if not isinstance(operand, VectorType):
             empty = context.get_value_type(vector)(ir.Undefined)
             lane = context.cast(builder, value, operand, vector.dtype)
-            first = builder.insert_element(empty, lane, cgutils.int32_t(0))
-            value = builder.shuffle_vector(first, empty, splat(cgutils.int32_t, 0))
+            first = builder.insert_element(empty, lane, I32(0))
+            value = builder.shuffle_vector(first, empty, splat(I32, 0))
         results.append(value)
     return results
 
@@ -160,7 +164,7 @@ def filled(_context: Any, value: Any) -> Any:
 @intrinsic
 def lane_numbers(_context: Any) -> Any:
     """0, 1, 2 and so on, as uint32."""
-    numbers = ir.VectorType(cgutils.int32_t, LANES)(list(range(LANES)))
+    numbers = ir.VectorType(I32, LANES)(list(range(LANES)))
     return VectorType(types.uint32)(), lambda *_: numbers
 
 
@@ -184,7 +188,7 @@ def polynomial(_context: Any, coefficients: Any, t: Any) -> Any:
     """The coefficients are a tuple, highest power first."""
 
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        scalars = cgutils.unpack_tuple(builder, values[0])
+        scalars = [builder.extract_value(values[0], at) for at in range(len(coefficients))]
         result, *rest = _as_vectors(context, builder, coefficients.types, scalars, t)
         for coefficient in rest:
             result = _fma(builder, result, values[1], coefficient)
@@ -253,7 +257,7 @@ def convert(_context: Any, vector: Any, like: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         target = context.get_value_type(result)
         if isinstance(vector.dtype, types.Integer):  # AVX2 cannot convert 64-bit integers
-            narrow = builder.trunc(values[0], ir.VectorType(cgutils.int32_t, LANES))
+            narrow = builder.trunc(values[0], ir.VectorType(I32, LANES))
             return builder.sitofp(narrow, target)
         widens = like.dtype.bitwidth > vector.dtype.bitwidth
         return (builder.fpext if widens else builder.fptrunc)(values[0], target)

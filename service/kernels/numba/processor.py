@@ -1,0 +1,45 @@
+"""What the processor that Numba compiles for can do. NUMBA_CPU_NAME may name another one."""
+
+import numba
+from llvmlite import binding
+
+_PROBE = """
+define void @probe(<32 x half>* %halves, <32 x float>* %floats) {
+  %narrow = load <32 x half>, <32 x half>* %halves
+  %wide = fpext <32 x half> %narrow to <32 x float>
+  store <32 x float> %wide, <32 x float>* %floats
+  ret void
+}
+"""
+
+
+def _features() -> str:
+    if numba.config.CPU_FEATURES is not None:
+        return str(numba.config.CPU_FEATURES)
+    try:
+        found = binding.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot tell on some systems
+        return ""
+    if not numba.config.ENABLE_AVX:
+        found.update({name: False for name in found if name.startswith("avx")})
+    return str(found.flatten())
+
+
+def _probe_assembly(triple: str, name: str, features: str) -> str:
+    """A name implies features, and one feature others. Only LLVM knows what they add up to."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(triple).create_target_machine(name, features)
+    return str(machine.emit_assembly(binding.parse_assembly(_PROBE)))
+
+
+TARGET = (
+    binding.get_process_triple(),
+    numba.config.CPU_NAME or binding.get_host_cpu_name(),
+    _features(),
+)
+_ASSEMBLY = _probe_assembly(*TARGET)
+# Without an instruction for it, LLVM calls a library function that Numba lacks, and aborts.
+CONVERTS_FLOAT16 = "hfsf2" not in _ASSEMBLY and "h2f" not in _ASSEMBLY
+# x86 without AVX-512 has 16 registers of 8 floats. AVX-512 has 32 of 16.
+HAS_FEW_REGISTERS = "ymm" in _ASSEMBLY and "zmm" not in _ASSEMBLY
