@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import rapidjson
 
@@ -28,6 +28,8 @@ _MODEL_FORMATS[".pt"] = _MODEL_FORMATS[".prototxt"]
 # What `lrn check` prints beside a layer's descriptor.
 _LAYER_FIELDS = ("input", "output", "model_data_type", "known_sizes")
 _MAX_NAMES_LISTED = 100
+
+T = TypeVar("T")
 
 
 class Operator(NamedTuple):
@@ -66,18 +68,25 @@ def read_operators(path: Path, only: str | None = None) -> Operators:
     }
     if not found:
         raise InvalidDescriptorError(f"{path}: no {kind} is a local response normalization")
-    if only is not None and only not in found:
-        raise InvalidDescriptorError(f"{path}: {safe_repr(only)} is not one of {_listed(found)}")
     by_name = {}
-    for name in found if only is None else [only]:
+    for name, entry in chosen(path, found, only).items():
         with naming(f"{path}: {kind} {safe_repr(name)}"):
-            entry = found[name]
             by_name[name] = (
                 _layer(entry)
                 if kind == "layer"
                 else Operator(parse_either(_without_summary(entry)))
             )
     return Operators(section, by_name)
+
+
+def chosen(path: Path, by_name: dict[str, T], only: str | None) -> dict[str, T]:
+    """All the entries, or `only` the one with that name."""
+    if only is None:
+        return by_name
+    if only not in by_name:
+        known = f"one of {_listed(by_name)}" if by_name else "a layer: the model has no LRN"
+        raise InvalidDescriptorError(f"{path}: {safe_repr(only)} is not {known}")
+    return {only: by_name[only]}
 
 
 def read_operator(path: Path, name: str | None = None) -> Operator:

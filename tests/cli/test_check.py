@@ -304,7 +304,7 @@ def test_one_layer_goes_to_run_and_compare(cli):
     for flags, words in (
         ("", "choose one of 'norm1', 'norm2' with --layer"),
         ("--layer norm3", "'norm3' is not one of 'norm1', 'norm2'"),
-        ("--layer norm1", "(1, 8, 7, 7) like the layer"),
+        ("--layer norm1", "8 channels like the layer"),
     ):
         code, printed = cli(f"compare x.npy y.npy {model} {flags}")
         assert (code, words in printed) == (1, True), printed

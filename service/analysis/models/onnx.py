@@ -1,40 +1,95 @@
-"""The LRN nodes of an ONNX model, with those in its subgraphs and functions."""
+"""The LRN layers of an ONNX model, as nodes or as chains, in its subgraphs and functions too."""
 
-import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnx_ir
-from onnx_ir.passes.common import InlinePass, ShapeInferencePass
+from onnx import TensorProto
 
-from service.analysis.models import Layer
+from service.analysis.models import Layer, distinct_names, probes
+from service.analysis.models.chains import FLOAT_TYPES, Chain, Finder
+from service.analysis.models.graphs import Node, Reader, Scope, Shape, attributes, load, operator
+from service.spec.parameters import Parameters
 
-# Where shape inference fails, the sizes are left out. The library would also log a traceback.
-logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)
+
+class Found(NamedTuple):
+    """An LRN, or with a `flaw` a chain that only looks like one."""
+
+    scope: Scope
+    position: int  # of the node that gives the result
+    input: str
+    arguments: dict[str, Any]  # an LRN node's attributes, or what they would be for the chain
+    overrides: dict[str, Any]  # as for `Layer`
+    chain: Chain | None = None
+    flaw: str = ""
+
+    @property
+    def node(self) -> Node:
+        return self.scope.nodes[self.position]
+
+    def outer_name(self, name: str) -> str:
+        return self.scope.outer_names.get(name, name)
 
 
 def layers(path: Path) -> Iterator[Layer]:
-    model = onnx_ir.load(path, format="protobuf")  # this opens no file of external weights
-    for function in model.functions.values():
-        # Inlining wants equal versions, and LRN means the same in all of them.
-        function.opset_imports.update(model.opset_imports)
-    InlinePass()(model)
-    ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    for node in model.graph.all_nodes():
-        if node.op_type != "LRN" or node.domain != "":
+    for name, found in find(Reader(load(path), path.parent)).items():
+        if found.flaw:
             continue
-        x: Any = node.inputs[0]
-        output = node.outputs[0].name or ""
-        # Protocol buffers give bytes for a string that is damaged.
-        if any(isinstance(name, bytes) for name in (node.name, x.name, output)):
+        dtype, shape = found.scope.type(found.input)
+        type_name = {0: "UNKNOWN", 1: "FLOAT32"}.get(dtype) or TensorProto.DataType.Name(dtype)
+        arguments = found.arguments
+        if not found.chain:
+            arguments = {key: _as_written(value) for key, value in arguments.items()}
+        names = map(found.outer_name, (found.input, found.node.output[0]))
+        yield Layer(name, arguments, *names, _sizes(shape), type_name, found.overrides)
+
+
+def find(reader: Reader) -> dict[str, Found]:
+    """The model's layers in order. Each goes by the name of its last node, or of its output."""
+    layers = list(_in_scope(reader.main))
+    names = [each.node.name or each.outer_name(each.node.output[0]) for each in layers]
+    # Protocol buffers give bytes for a string that is damaged.
+    for name, each in zip(names, layers, strict=True):
+        if any(isinstance(text, bytes) for text in (name, each.input, each.node.output[0])):
             raise ValueError("an LRN node has a name that is not UTF-8")
-        arguments = {name: _as_written(each.value) for name, each in node.attributes.items()}
-        type_name = x.dtype.name if x.dtype else "UNKNOWN"
-        data_type = "FLOAT32" if type_name == "FLOAT" else type_name
-        yield Layer(node.name or output, arguments, x.name, output, _sizes(x.shape), data_type)
+    return dict(zip(distinct_names(names), layers, strict=True))
+
+
+def _in_scope(scope: Scope) -> Iterator[Found]:
+    chains = {chain.nodes[-1]: chain for chain in Finder(scope).chains()}
+    for at, node in enumerate(scope.nodes):
+        if operator(node) == "LRN":
+            yield Found(scope, at, node.input[0], attributes(node), {})
+        elif at in chains:
+            yield _confirmed(scope, chains[at])
+        for inner in scope.inner.get(at, []):
+            yield from _in_scope(inner)
+
+
+def _confirmed(scope: Scope, chain: Chain) -> Found:
+    found, dtype = (
+        Found(scope, chain.nodes[-1], chain.input, {}, {}, chain),
+        scope.type(chain.input).dtype,
+    )
+    try:
+        parameters: Parameters = probes.confirm(scope, chain)
+    except probes.UnconfirmedError as error:
+        return found._replace(flaw=str(error))
+    if dtype not in FLOAT_TYPES:
+        return found._replace(flaw="it is not known to compute in a float type")
+    # The coefficients are products of rounded constants, such as 5 times 0.0001 / 5.
+    tolerance = 1e-15 if dtype == TensorProto.DOUBLE else 3e-7
+    alpha, beta, bias = (_shortest(value, tolerance) for value in parameters[1:4])
+    arguments = {"size": parameters.local_size, "alpha": alpha, "beta": beta, "bias": bias}
+    return found._replace(arguments=arguments, overrides={"even_window": parameters.even_window})
+
+
+def _shortest(value: float, tolerance: float) -> float:
+    """The number with the fewest digits that is this close to the value."""
+    rounded = (float(f"{value:.{digits}g}") for digits in range(1, 18))
+    return next((each for each in rounded if math.isclose(each, value, rel_tol=tolerance)), value)
 
 
 def _as_written(value: Any) -> Any:
@@ -42,9 +97,9 @@ def _as_written(value: Any) -> Any:
     return float(str(np.float32(value))) if isinstance(value, float) else value
 
 
-def _sizes(shape: Any) -> list[int | None]:
+def _sizes(shape: Shape | None) -> list[int | None]:
     if shape is None or len(shape) < 2:
         return [None] * 4
-    batch, channels, *rest = (size if type(size) is int and size > 0 else 0 for size in shape)
+    batch, channels, *rest = (size if isinstance(size, int) else 0 for size in shape)
     # ONNX takes any number of axes after C. None of them is summed over, so they can be merged.
     return [size or None for size in (batch, channels, math.prod(rest[:-1]), math.prod(rest[-1:]))]

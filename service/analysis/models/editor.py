@@ -1,0 +1,120 @@
+"""Puts new nodes in the place of layers, and leaves the rest of an ONNX model as it is.
+
+It edits the protocol buffers themselves. A round trip through `onnx_ir` would drop sparse
+initializers, and give names to nodes that have none.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from itertools import count
+from typing import Any
+
+from service.analysis.models.forms import INPUT
+from service.analysis.models.graphs import (
+    Body,
+    Node,
+    Reader,
+    Scope,
+    function_key,
+    subgraphs,
+)
+from service.analysis.models.onnx import Found
+
+
+class Editor:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._new: defaultdict[Scope, dict[int, list[Node]]] = defaultdict(dict)
+        self._old: defaultdict[Scope, set[int]] = defaultdict(set)
+        bodies = (reader.model.graph, *reader.model.functions)
+        self._taken = {name for body in bodies for name in _names(body)}
+        self._suffixes: defaultdict[str, Iterator[int]] = defaultdict(lambda: count(2))
+        self._versions: defaultdict[Any, dict[bytes, str]] = defaultdict(dict)  # of each function
+
+    def replace(self, found: Found, form: Sequence[Node]) -> None:
+        """Plan to put a copy of the form in the layer's place. `apply` does it."""
+        old, nodes, renamed = found.node, deepcopy(form), {INPUT: found.input}
+        for node in nodes:
+            node.name = renamed[node.output[0]] = self._fresh(f"{old.output[0]}/{node.output[0]}")
+            node.input[:], node.output[:] = [renamed[name] for name in node.input], [node.name]
+        nodes[-1].output[:] = old.output[:1]
+        # The layer keeps its name, for --layer and for the user's own tools.
+        heir = next((node for node in nodes if node.op_type == "LRN"), nodes[-1])
+        heir.name, heir.doc_string = old.name, old.doc_string
+        heir.metadata_props.extend(old.metadata_props)
+        self._new[found.scope][found.position] = list(nodes)
+        self._old[found.scope].update(found.chain.nodes if found.chain else ())
+        found.scope.uses[found.input] += 1
+
+    def apply(self) -> None:
+        changed = set(self._new)
+        for scope in (scopes := list(_inner_first(self._reader.main))):
+            if any(each in changed for inner in scope.inner.values() for each in inner):
+                changed.add(scope)
+        calls = {scope: node for node, scope in self._reader.calls}
+        needed = {function_key(node) for scope, node in calls.items() if scope not in changed}
+        for scope in scopes:
+            if scope in self._new:
+                self._rebuild(scope)
+            if scope in changed and scope in calls:
+                self._redirect(calls[scope], scope.body, function_key(scope.body) in needed)
+
+    def _rebuild(self, scope: Scope) -> None:
+        """Swap the layers, and drop the nodes and constants that only they used."""
+        new, body = self._new[scope], scope.body
+        nodes: list[Node] = []
+        unused = set[str]()
+        for at, node in reversed(list(enumerate(scope.nodes))):
+            goes = any(
+                name in unused and (at in self._old[scope] or name in scope.constants)
+                for name in node.output
+            )
+            if at in new or goes:
+                scope.uses.subtract(scope.reads[at])
+                unused.update(name for name in scope.reads[at] if not scope.uses[name])
+            nodes += reversed(new.get(at, [] if goes else [node]))
+        del body.node[:]
+        body.node.extend(reversed(nodes))
+        unused -= {name for node in nodes for name in node.output}
+        unused -= {getattr(each, "name", each) for each in body.input}
+        for entries in (body.value_info, getattr(body, "initializer", [])):
+            for at in reversed([at for at, each in enumerate(entries) if each.name in unused]):
+                del entries[at]
+
+    def _redirect(self, call: Node, body: Body, keep_original: bool) -> None:
+        """Make a call use its changed body. Calls whose bodies came out the same share one."""
+        key, text = function_key(call), body.SerializeToString(deterministic=True)
+        versions = self._versions[key]
+        if text not in versions:
+            if versions or keep_original:
+                body.name = self._fresh(body.name)
+                self._reader.model.functions.append(body)
+            else:
+                self._reader.functions[key].CopyFrom(body)
+            versions[text] = body.name
+        call.op_type = versions[text]
+
+    def _fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            name = f"{wanted}_{next(self._suffixes[wanted])}"
+        self._taken.add(name)
+        return name
+
+
+def _inner_first(scope: Scope) -> Iterator[Scope]:
+    for inner in scope.inner.values():
+        for each in inner:
+            yield from _inner_first(each)
+    yield scope
+
+
+def _names(body: Body) -> Iterator[str]:
+    sparse = (each.values for each in getattr(body, "sparse_initializer", ()))
+    for each in (body, *body.input, *body.value_info, *getattr(body, "initializer", ()), *sparse):
+        yield getattr(each, "name", each)
+    for node in body.node:
+        yield from (node.name, *node.input, *node.output)
+        for graph in subgraphs(node):
+            yield from _names(graph)

@@ -1,0 +1,74 @@
+"""The weights that an ONNX model keeps in files of their own."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from onnx import TensorProto
+
+from service.errors import safe_repr
+
+_ALIGNMENT = 1 << 16  # runtimes map a tensor whose offset is a multiple of this
+
+
+class Weights:
+    """The external tensors of the model that was read from `path`, by the file that holds them."""
+
+    def __init__(self, model: Any, path: Path) -> None:
+        self._path = path
+        self.files: dict[Path, list[Any]] = {}
+        for tensor in _external_tensors(model):
+            location = _entries(tensor).get("location", "")
+            self.files.setdefault((path.parent / location).resolve(), []).append(tensor)
+
+    def check(self) -> None:
+        """Raise ValueError unless each tensor lies within a file in the model's folder."""
+        # A download cache may hold links, to a folder that has both the model and its weights.
+        folders = (self._path.parent.resolve(), self._path.resolve().parent)
+        for file, tensors in self.files.items():
+            name = safe_repr(_entries(tensors[0]).get("location", ""))
+            if not any(map(file.is_relative_to, folders)):
+                raise ValueError(f"its weights {name} lie outside its folder")
+            if not file.is_file():
+                raise ValueError(f"its weights {name} are missing")
+            size = file.stat().st_size
+            for offset, length in (_span(each, size) for each in tensors):
+                if min(offset, length, size - offset - length) < 0:
+                    raise ValueError(f"its weights {name} are cut short")
+
+    def copy_to(self, target: BinaryIO, location: str) -> None:
+        """Join the files into one, and make the model refer to that by the name `location`."""
+        for file, tensors in self.files.items():
+            target.write(bytes(-target.tell() % _ALIGNMENT))
+            start = target.tell()
+            with file.open("rb") as source:
+                shutil.copyfileobj(source, target)
+            for tensor in tensors:
+                offset, length = _span(tensor, target.tell() - start)
+                entries = {"location": location, "offset": start + offset, "length": length}
+                del tensor.external_data[:]
+                for key, value in entries.items():
+                    tensor.external_data.add(key=key, value=str(value))
+
+
+def _entries(tensor: Any) -> dict[str, str]:
+    return {each.key: each.value for each in tensor.external_data}
+
+
+def _span(tensor: Any, file_size: int) -> tuple[int, int]:
+    entries = _entries(tensor)
+    offset = int(entries.get("offset", 0))
+    return offset, int(entries.get("length", file_size - offset))
+
+
+def _external_tensors(message: Any) -> Iterator[Any]:
+    """Those anywhere in the message: in initializers, attributes, subgraphs and functions."""
+    if isinstance(message, TensorProto):
+        if message.data_location == TensorProto.EXTERNAL:
+            yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type and field.name not in ("input", "output", "value_info"):
+            for each in [value] if hasattr(value, "ListFields") else value:
+                yield from _external_tensors(each)
