@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import Report, argument_parser, label, processor, verify, verify_peer
+from benchmarks.http_cost import cost
 from benchmarks.http_requests import (
     Request,
     by_reference,
@@ -136,7 +137,7 @@ def backends(report: Report) -> None:
             report.add("A whole request on each back end: milliseconds", row)
 
 
-SECTIONS = {each.__name__: each for each in (rates, memory, shared, backends, workers, start)}
+SECTIONS = {each.__name__: each for each in (rates, cost, memory, shared, backends, workers, start)}
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from benchmarks.common import verify
 from benchmarks.peers import ALPHA
 from service.spec.arrays import Array
 from tests.regions import registered
+from tests.requests import npy
 from tests.servers import running_server
 
 
@@ -31,9 +32,13 @@ def _descriptor(x: Array) -> dict[str, Any]:
 
 def request_for(x: Array, form: str = "binary") -> Request:
     descriptor = _descriptor(x)
-    if form == "base64":
-        document = {"descriptor": descriptor, "input": base64.b64encode(x).decode()}
-        return Request("/lrn", {"Content-Type": "application/json"}, json.dumps(document).encode())
+    if form in ("base64", "numbers"):
+        text = base64.b64encode(x).decode() if form == "base64" else x.ravel().tolist()
+        body = json.dumps({"descriptor": descriptor, "input": text}).encode()
+        return Request("/lrn", {"Content-Type": "application/json"}, body)
+    if form == "npy":
+        path = f"/lrn?LocalSize=5&Alpha={ALPHA}"
+        return Request(path, {"Content-Type": "application/x-npy"}, npy(x))
     if form == "triton":
         described = {
             "name": "input",
@@ -41,9 +46,8 @@ def request_for(x: Array, form: str = "binary") -> Request:
             "datatype": "FP32",
             "parameters": {"binary_data_size": x.nbytes},
         }
-        prefix = json.dumps(
-            {"inputs": [described], "parameters": {"binary_data_output": True}}
-        ).encode()
+        parameters = {"binary_data_output": True, "LocalSize": 5, "Alpha": ALPHA}
+        prefix = json.dumps({"inputs": [described], "parameters": parameters}).encode()
         headers = {"Inference-Header-Content-Length": str(len(prefix))}
         return Request("/v2/models/lrn/infer", headers, prefix + x.tobytes())
     headers = {"Content-Type": "application/octet-stream", "LRN-Descriptor": json.dumps(descriptor)}
@@ -74,11 +78,10 @@ def checked_request(server: Any, x: Array, form: str = "binary", check: Any = ve
     request = request_for(x, form)
     with connect(server) as connection:
         body = post(connection, request)
-    data = (
-        base64.b64decode(json.loads(bytes(body))["output"])
-        if form == "base64"
-        else body[-x.nbytes :]
-    )
+    data: Any = body[-x.nbytes :]
+    if form in ("base64", "numbers"):
+        text = json.loads(bytes(body))["output"]
+        data = base64.b64decode(text) if form == "base64" else np.array(text, x.dtype)
     check(np.frombuffer(data, x.dtype).reshape(x.shape)[-1:], x[-1:], 5, alpha=ALPHA)
     return request
 
