@@ -5,15 +5,16 @@ from contextlib import asynccontextmanager
 from functools import cache, partial
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
+from service.core import logs
 from service.core.engine import Engine
 from service.core.settings import Settings
 from service.spec.descriptor import LrnDescriptor, LrnGradDescriptor
 from service.version import __version__
 from service.web import lrn_bodies, lrn_openapi, openapi, ops_routes, region_routes, v2_routes
 from service.web.connections.balancing import BalancingMiddleware
+from service.web.cors import CorsMiddleware
 from service.web.dependencies import OpenCall
 from service.web.middleware import ServiceMiddleware
 from service.web.schemas import REQUEST_MODELS
@@ -24,7 +25,6 @@ _DESCRIPTION = (
     "DirectML's Local Response Normalization: "
     "`Output = Input / (Bias + Alpha / LocalSize * sum of Input^2 over the local region) ^ Beta`."
 )
-_EXPOSED_HEADERS = (*openapi.REPLY_HEADERS, "Retry-After", "Inference-Header-Content-Length")
 
 router = APIRouter(tags=["Operator"], generate_unique_id_function=lambda route: route.name)
 
@@ -50,6 +50,7 @@ async def validate(call: OpenCall) -> Response:
 def create_app(settings: Settings | None = None) -> FastAPI:
     """Choose and warm a back end, and return the app. By default, LRN_* variables configure it."""
     engine = Engine(settings or Settings())
+    logs.announce(engine.settings)
     engine.warm_up()
     return app_around(engine)
 
@@ -80,14 +81,7 @@ def app_around(engine: Engine) -> FastAPI:
     if engine.workers.size > 1:
         app.add_middleware(BalancingMiddleware)
     if settings.cors_origins:  # added last, so that it runs first: a preflight carries no key
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=settings.cors_origins,
-            allow_methods=("GET", "HEAD", "POST"),
-            allow_headers=("*",),
-            allow_private_network=True,
-            expose_headers=_EXPOSED_HEADERS,
-        )
+        app.add_middleware(CorsMiddleware, origins=settings.cors_origins)
     models = (LrnDescriptor, LrnGradDescriptor, *REQUEST_MODELS)
     app.openapi = cache(partial(openapi.document, app, models))  # type: ignore[method-assign]
     return app

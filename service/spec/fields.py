@@ -11,6 +11,13 @@ from .hints import folded, hint
 Model = TypeVar("Model", bound=BaseModel)
 
 _MAX_REPORTED = 3
+# Names that the npy form and /v2 take, and that callers therefore try in a descriptor.
+NOT_IN_DESCRIPTORS = {
+    "layout": "a descriptor has no Layout: keep Sizes in N, C, H, W order, and give every tensor "
+    "Strides, which for NHWC bytes are [H*W*C, 1, W*C, C]; or send a .npy file with ?Layout=",
+    "preset": "a descriptor has no Preset: give DirectML's own fields, as service.presets "
+    "works them out; or send a .npy file with ?Preset=",
+}
 
 
 def respelled(document: Any, names: Collection[str]) -> dict[str, Any]:
@@ -22,7 +29,8 @@ def respelled(document: Any, names: Collection[str]) -> dict[str, Any]:
     for key in document:
         name = known.get(folded(key))
         if name is None:
-            raise ValueError(f"unknown field {safe_repr(key)}; {hint(key, names)}")
+            advice = NOT_IN_DESCRIPTORS.get(folded(key)) or hint(key, names)
+            raise ValueError(f"unknown field {safe_repr(key)}; {advice}")
         if name in spellings:
             raise ValueError(
                 f"{name} is given twice, as {safe_repr(spellings[name])} and {safe_repr(key)}"
@@ -43,7 +51,8 @@ def validated(model: type[Model], document: Any, what: str, nested: bool = False
     except ValidationError as error:
         problems = []
         for each in error.errors(include_input=False, include_url=False)[:_MAX_REPORTED]:
-            place = ".".join(map(str, (what, *each["loc"]) if nested else each["loc"])) or what
+            path = [safe_repr(part).strip("'") for part in each["loc"]]  # may be a caller's key
+            place = ".".join([what, *path] if nested else path) or what
             message = "required, but missing" if each["type"] == "missing" else each["msg"]
             problems.append(f"{place}: {message.removeprefix('Value error, ')}")
         raise InvalidDescriptorError("; ".join(problems)) from None

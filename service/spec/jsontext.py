@@ -15,6 +15,8 @@ from ..errors import (
 MAX_DESCRIPTOR_BYTES = 64 << 10
 MAX_NESTING = 16
 
+# The shell kept the single quotes around the text, or dropped the double ones inside it.
+_SPOILT_BY_SHELL = re.compile(r"\s*('\s*\{|\{ ?\w+ ?:)")
 _SLIPS = {
     "a comment": ("//", "/*", "#"),
     "a Markdown fence": ("```",),
@@ -44,7 +46,7 @@ def parse_bytes(data: bytes, what: str) -> Any:
 
 
 def _strict_loads(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=unique_keys, parse_int=_integer)
+    return _DECODER.decode(text)
 
 
 def parse_text(text: str, what: str, loads: Callable[[str], Any] = _strict_loads) -> Any:
@@ -55,16 +57,34 @@ def parse_text(text: str, what: str, loads: Callable[[str], Any] = _strict_loads
         raise MalformedRequestError(f"{what}: not valid JSON: {_cause(error)}") from None
     except RecursionError:
         raise _too_deep(what) from None
-    if _deeper_than(document, MAX_NESTING):
+    if text.count("{") + text.count("[") > MAX_NESTING and _deeper_than(document, MAX_NESTING):
         raise _too_deep(what)
+    if "\\u" in text:  # only an escape can spell a surrogate
+        _check_unicode(document, what)
     return document
 
 
+def _check_unicode(document: Any, what: str) -> None:
+    """Refuse half of a surrogate pair, which no reply, log or file name could hold as UTF-8."""
+    try:
+        json.dumps(document, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        found = safe_repr(error.object[error.start])
+        raise MalformedRequestError(
+            f"{what}: expected Unicode text, found the lone surrogate {found}"
+        ) from None
+
+
 def _cause(error: json.JSONDecodeError) -> str:
-    """The parser says what it expected. For the usual slips, say what was found."""
+    """Name the mistake if it is a usual one. The parser says only what it expected."""
     before, after = error.doc[: error.pos].strip(), error.doc[error.pos :].lstrip()
     if not before and not after:
         return "it is empty"
+    if _SPOILT_BY_SHELL.match(error.doc):
+        return (
+            "its quotes are not JSON's, as happens to text in single quotes in cmd.exe and "
+            "PowerShell; put it in a file, and give curl @FILE"
+        )
     # Python 3.13 points at a trailing comma, and earlier ones past it.
     if re.match(r",\s*[]}]", before[-1:] + after) or re.match(r",\s*[]}]", after):
         return f"found a trailing comma near line {error.lineno}"
@@ -86,6 +106,9 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _integer(digits: str) -> int | float:
     # Python refuses to convert thousands of digits; as a float they fail the field's own rule.
     return int(digits) if len(digits) < 100 else float(digits)
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_int=_integer)
 
 
 def _deeper_than(value: Any, levels: int) -> bool:

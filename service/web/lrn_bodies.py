@@ -1,6 +1,6 @@
 """The forms of POST /lrn and /lrn/grad. Each is admitted, reads, computes and replies."""
 
-import codecs
+import re
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -18,27 +18,31 @@ from service.errors import (
 from service.spec.arrays import check_alike
 from service.spec.data_types import DataType, data_type_of
 from service.spec.descriptor import Descriptor, parse_either
-from service.spec.fields import respelled, validated
+from service.spec.fields import NOT_IN_DESCRIPTORS, respelled, validated
+from service.spec.hints import folded
 from service.spec.parameters import scalar_fields
 from service.web import json_bodies, responses
 from service.web.dependencies import Call
 from service.web.json_bodies import TextInput
 from service.web.schemas import RegionReference
 from service.wire import BINARY, JSON, NPY, binary, npy, numbers, query
+from service.wire.envelope import may_be_json
 from service.wire.scalars import Scalars
 
 # What curl and a browser's fetch send when the caller names no type.
 _UNDECLARED = ("", "application/x-www-form-urlencoded", "text/plain")
-_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-# Comments and Markdown fences count as JSON here, so that the parser can name the mistake.
-_JSON_STARTS = (b"{", b"[", *_BOMS, b"//", b"/*", b"```")
+_NUMBERS_AS_TEXT = re.compile(rb"[\[\s]*-?[\d.]+(e[-+]?\d+)?[\],;\s][-+.,;\de\[\]\s]*", re.I)
 
 
 async def operate(call: Call, kind: type[Descriptor]) -> Response:
     form = await _recognise(call)
     # Parameters in a place that the form does not read would be ignored without a word.
     if form != NPY and call.http.scope["query_string"]:
-        raise InvalidDescriptorError(f"query: only {NPY} takes parameters there, found {form}")
+        names = map(folded, query.parse(call.http.scope["query_string"]))
+        advice = next(filter(None, map(NOT_IN_DESCRIPTORS.get, names)), "use the descriptor")
+        raise InvalidDescriptorError(
+            f"query: only {NPY} takes parameters there, found {form}; {advice}"
+        )
     if form != BINARY and "lrn-descriptor" in call.http.headers:
         raise InvalidDescriptorError(f"LRN-Descriptor: only {BINARY} takes it, found {form}")
     return await _FORMS[form](call, kind)
@@ -61,16 +65,25 @@ async def _recognise(call: Call) -> str:
         return declared
     if declared in _UNDECLARED:
         if "lrn-descriptor" in call.http.headers:
+            if declared == "text/plain":  # fetch sends this type only for a string
+                raise _text_as_binary(declared)
             return BINARY
         start = await call.body.peek(npy.PREFIX_BYTES)
         if start.startswith(npy.MAGIC):
             return NPY
-        if not start.strip() or start.lstrip().startswith(_JSON_STARTS):
+        if may_be_json(start):
             return JSON
     found = safe_repr(declared) if declared else "none"
     raise UnsupportedMediaError(
         f"Content-Type: expected {JSON}, {NPY}, or {BINARY} with an LRN-Descriptor header; "
         f"found {found}"
+    )
+
+
+def _text_as_binary(found: str) -> UnsupportedMediaError:
+    return UnsupportedMediaError(
+        f"body: with LRN-Descriptor, expected a tensor's raw bytes, found {found}; send the bytes "
+        f"as {BINARY}, or send numbers in the JSON form"
     )
 
 
@@ -92,6 +105,9 @@ async def _binary(call: Call, kind: type[Descriptor]) -> Response:
     length = await body.fill(memoryview(memory))
     if await body.peek(1):
         raise binary.wrong_length(tensors, "more")
+    # curl names the same type for text as for bytes, and text may happen to have the right length.
+    if _media_type(call) != BINARY and _NUMBERS_AS_TEXT.fullmatch(memory.data[: min(length, 256)]):
+        raise _text_as_binary("numbers as text")
     starts = zip(tensors.items(), binary.offsets(tensors, length), strict=True)
     inputs = {name: tensor.view(memory[at:]) for (name, tensor), at in starts}
     return responses.raw_reply(call, BINARY, b"", await request.compute(job, inputs))

@@ -13,6 +13,7 @@ from service.core.regions import CudaRegion, Region, Regions, SystemRegion
 from service.errors import ForbiddenError, InvalidDescriptorError, safe_repr
 from service.spec.fields import Model, validated
 from service.web import openapi
+from service.web.connections.peers import check_own_user
 from service.web.dependencies import Call, OpenCall, engine_of
 from service.web.openapi import TEXT, Json, errors
 from service.web.schemas import CudaRegistration, SystemRegistration
@@ -32,6 +33,8 @@ async def allowed_regions(http: Request) -> Regions:
         raise ForbiddenError(
             f"Origin: {safe_repr(origin)} may use shared memory only if --cors-origins names it"
         )
+    if engine.settings.api_key is None:
+        check_own_user(http.scope)
     return engine.regions
 
 
@@ -98,6 +101,8 @@ async def _read(call: Call, model: type[Model]) -> Model:
 async def _register(call: Call, regions: Regions, size: int, opener: Callable[[], Region]) -> None:
     if len(name := call.http.path_params["name"]) > _MAX_NAME_LENGTH:
         raise InvalidDescriptorError(f"name: expected at most {_MAX_NAME_LENGTH} characters")
+    if "\N{REPLACEMENT CHARACTER}" in name:  # the server puts it for bad bytes, so names collide
+        raise InvalidDescriptorError("name: expected percent-encoded UTF-8, found other bytes")
     await asyncio.to_thread(regions.register, name, size, opener)
 
 

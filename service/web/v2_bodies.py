@@ -1,5 +1,6 @@
 """An inference request of the Open Inference Protocol, with Triton's extensions."""
 
+import re
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -25,7 +26,7 @@ from service.web import json_bodies, responses
 from service.web.dependencies import Call
 from service.web.json_bodies import TextInput
 from service.web.schemas import InferInput, InferOutput, InferRequest
-from service.wire import BINARY, binary, scalars
+from service.wire import BINARY, binary, envelope, scalars
 from service.wire.envelope import Envelope
 
 _HEADER_LENGTH = "inference-header-content-length"
@@ -33,14 +34,15 @@ _DATA_TYPES = {each.protocol_name: each for each in DIRECTML_TYPES}
 # The protocol's own parameters, and the codec that MLServer's clients name.
 _RESERVED = ("priority", "timeout", "headers", "binary_data_output", "content_type")
 _RESERVED_PREFIXES = ("sequence_", "triton_")
+_ANNOUNCES_BINARY = re.compile(rb'"binary_data_size"\s*:\s*\d')
 _OPERATOR_NAMES = frozenset(map(folded, scalars.NAMES))
 
 
 async def infer(call: Call, kind: type[Descriptor], reply: dict[str, Any]) -> Response:
     """`reply` has the fields that name the model."""
     _check_query(call.http)
-    envelope = await json_bodies.read_envelope(call, ["data"], _json_length(call))
-    request = validated(InferRequest, envelope.document, "request")
+    parts = await json_bodies.read_envelope(call, ["data"], await _json_length(call))
+    request = validated(InferRequest, parts.document, "request")
     first = _check_inputs(request, kind)
     given = scalars.Scalars.read(_parameters(request, call.http))
     check_shape(f"{first.name}.shape", first.shape, given.layout)
@@ -50,7 +52,7 @@ async def infer(call: Call, kind: type[Descriptor], reply: dict[str, Any]) -> Re
     shared_output = kind.output_name() in references
     as_binary = _wants_binary(request, kind, first.datatype == "FP16" and not shared_output)
     job = await json_bodies.job(call, descriptor, references)
-    output = await call.request.compute(job, await _read_inputs(call, job, request, envelope))
+    output = await call.request.compute(job, await _read_inputs(call, job, request, parts))
 
     if request.id is not None:
         reply["id"] = request.id
@@ -76,9 +78,15 @@ def _check_query(http: Request) -> None:
             )
 
 
-def _json_length(call: Call) -> int | None:
+async def _json_length(call: Call) -> int | None:
     text = call.http.headers.get(_HEADER_LENGTH)
     if text is None:
+        start = await call.body.peek(4096)
+        if _ANNOUNCES_BINARY.search(start) or not envelope.may_be_json(start):
+            raise MalformedRequestError(
+                "Inference-Header-Content-Length: missing, but the body is not JSON alone; with "
+                "binary data, it gives the length of the JSON that starts the body"
+            )
         return None
     longest = call.body.length or call.request.engine.settings.max_body_bytes
     if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= longest):
@@ -160,7 +168,7 @@ def _wants_binary(request: InferRequest, kind: type[Descriptor], only_binary: bo
 
 
 async def _read_inputs(
-    call: Call, job: Job, request: InferRequest, envelope: Envelope
+    call: Call, job: Job, request: InferRequest, parts: Envelope
 ) -> dict[str, Array]:
     tensor = job.descriptor.input_tensor
     texts, raw_names = [], []
@@ -178,7 +186,7 @@ async def _read_inputs(
                     f"found {safe_repr(each.binary_size)}"
                 )
             raw_names.append(each.name)
-        elif (text := envelope.tensor(each.name, each.data)).is_string:
+        elif (text := parts.tensor(each.name, each.data)).is_string:
             raise MalformedRequestError(f"{each.name}: expected an array as data, found a string")
         else:
             texts.append(TextInput(each.name, text, tensor, each.shape))

@@ -88,6 +88,7 @@ async def infer(call: OpenCall) -> Response:
     return await v2_bodies.infer(call, kind, {"model_name": name, "model_version": _VERSION})
 
 
+@router.get("/", include_in_schema=False)  # as the protocol's own OpenAPI file has it
 @router.get("", responses=errors(401, inference=True))
 async def server_metadata(http: Request) -> Json:
     shared = region_routes.EXTENSIONS if engine_of(http).settings.shared_memory else ()

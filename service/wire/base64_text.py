@@ -16,6 +16,10 @@ _UNFINISHED_ESCAPE = re.compile(rb"\\(u[0-9a-fA-F]{0,3})?\Z")
 
 def decode(name: str, text: memoryview) -> Iterator[bytes]:
     """The decoded bytes, in pieces."""
+    if text[:5] == b"data:":
+        raise MalformedRequestError(
+            f"{name}: expected base64, found a data: URL; send only what follows its comma"
+        )
     escape = carry = b""
     padding = 0
     for start in range(0, len(text), PIECE_BYTES):

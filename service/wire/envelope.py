@@ -11,7 +11,12 @@ from ..spec import jsontext
 from ..spec.hints import folded
 from . import PIECE_BYTES
 
-_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+("\s*:\s*(?=["\[])|")?', re.DOTALL)
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+("\s*:\s*(?=["\[{])|")?', re.DOTALL)
+# What JSON.stringify makes of a typed array, of a Node.js Buffer and of an ArrayBuffer.
+_JAVASCRIPT_BYTES = re.compile(rb'\{\s*("0"\s*:|"type"\s*:\s*"Buffer"|\})')
+_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+# Comments, Markdown fences and a shell's quote count too, so that the parser names the mistake.
+_JSON_STARTS = (b"{", b"[", *_BOMS, b"//", b"/*", b"```", b"'")
 
 
 class TensorText(NamedTuple):
@@ -29,6 +34,12 @@ class Envelope(NamedTuple):
         if not isinstance(placeholder, str):
             raise MalformedRequestError(f"{name}: expected a base64 string or an array of numbers")
         return self.tensors[int(placeholder)]
+
+
+def may_be_json(start: bytes) -> bool:
+    """Whether a body that starts with these bytes was meant as JSON."""
+    start = start.lstrip(b" \t\r\n\0")  # big-endian UTF-16 starts with a zero
+    return not start or start.startswith(_JSON_STARTS)
 
 
 def is_utf8(body: memoryview) -> bool:
@@ -52,13 +63,22 @@ def as_utf8(body: memoryview, out: memoryview) -> memoryview:
 
 def split(body: memoryview, tensor_keys: Collection[str]) -> Envelope:
     """Cut out each string or array that is the value of one of `tensor_keys`."""
-    keys = set(map(folded, tensor_keys))
+    keys = {folded(key): key for key in tensor_keys}
     skeleton = bytearray()
     tensors: list[TensorText] = []
     copied = at = 0
     while match := _STRING.search(body, at, copied + jsontext.MAX_DESCRIPTOR_BYTES - len(skeleton)):
         at = match.end()
-        if match[1] not in (None, b'"') and _key(body[match.start() : match.start(1) + 1]) in keys:
+        if match[1] in (None, b'"'):
+            continue
+        if (key := _key(body[match.start() : match.start(1) + 1])) not in keys:
+            continue
+        if _JAVASCRIPT_BYTES.match(body, at):
+            raise MalformedRequestError(
+                f"{keys[key]}: found an object, as JSON.stringify makes of a typed array or a "
+                "buffer; send Array.from(typedArray), or use the binary form"
+            )
+        if body[at] != ord("{"):
             skeleton += body[copied:at].tobytes() + b'"%d"' % len(tensors)
             tensor, at = _tensor_at(body, at)
             tensors.append(tensor)
@@ -67,11 +87,11 @@ def split(body: memoryview, tensor_keys: Collection[str]) -> Envelope:
     return Envelope(jsontext.parse_bytes(bytes(skeleton + body[copied:]), "body"), tensors)
 
 
-def _key(quoted: memoryview) -> str | None:
+def _key(quoted: memoryview) -> str:
     try:
         return folded(json.loads(bytes(quoted).decode()))
     except ValueError:
-        return None  # reported when the whole document is parsed
+        return ""  # reported when the whole document is parsed
 
 
 def _tensor_at(body: memoryview, start: int) -> tuple[TensorText, int]:

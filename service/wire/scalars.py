@@ -30,7 +30,9 @@ class Scalars(NamedTuple):
         if "Preset" in fields:
             arguments = {key: given[key] for key in given if key not in ours}
             try:
-                translated = presets.from_name(fields.pop("Preset"), arguments)
+                translated = presets.from_name(
+                    fields.pop("Preset"), arguments, fields.get("Layout")
+                )
             except TypeError as error:
                 raise InvalidDescriptorError(f"Preset: {error}") from None
             fields = respelled(translated, NAMES) | fields

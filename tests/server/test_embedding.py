@@ -109,6 +109,9 @@ def test_cors(monkeypatch):
     )
     other = call("OPTIONS", "/lrn", headers=asking | {"Origin": "https://other.example"})
     assert "Access-Control-Allow-Origin" not in other.headers
+    assert_problem(other, 401)
+    assert other.headers["X-Request-ID"]
+    assert 'lrn_refusals_total{code="unauthorized"} 1' in call("GET", "/metrics", headers=KEY).text
     refusal = call("POST", "/lrn", headers={"Origin": ORIGIN})
     assert (refusal.status_code, refusal.headers["Access-Control-Allow-Origin"]) == (401, ORIGIN)
     assert "LRN-Backend, Server-Timing" in refusal.headers["Access-Control-Expose-Headers"]

@@ -19,6 +19,11 @@ X = tensor((2, 5, 3, 3))
 NPY = {"headers": {"Content-Type": "application/x-npy"}, "params": requests.SCALARS}
 
 
+@pytest.fixture
+def server(numpy_server):
+    return numpy_server
+
+
 def check(server, form, x=X, **changes):
     response = server.http.post(**requests.encode(form, x) | changes)
     oracle.check(requests.decode(form, response, x), x, 3, **STRONG)
@@ -26,11 +31,11 @@ def check(server, form, x=X, **changes):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("shape", [(1, 3, 1, 1), (2, 31, 55, 55)])
 def test_every_form(server, form, dtype, shape):
     x, g = tensor(shape, dtype), tensor(shape, dtype, seed=1)
-    assert check(server, form, x).headers["LRN-Backend"] in ("cuda", "numba")
+    assert check(server, form, x).headers["LRN-Backend"] == "numpy"
     response = server.http.post(**requests.encode(form, x, g))
     oracle.check(requests.decode(form, response, x), x, 3, g, **STRONG)
 
@@ -46,7 +51,8 @@ def test_chunked_compressed_and_undeclared_bodies(server, form):
     del headers["Content-Type"]
     check(server, form, x, headers=headers)
     check(server, form, x, headers=headers | {"Content-Type": "application/x-www-form-urlencoded"})
-    check(server, form, x, headers=headers | {"Content-Type": "text/plain;charset=UTF-8"})
+    if form != "binary":
+        check(server, form, x, headers=headers | {"Content-Type": "text/plain;charset=UTF-8"})
     members = b"".join(map(gzip.compress, (body[:99], b"", body[99:])))
     check(server, form, x, content=members, headers=headers | {"Content-Encoding": "gzip"})
 
@@ -156,6 +162,8 @@ def json_body(tensor_text, **fields):
 
 
 HUGE = {"Sizes": [60000, 60000, 1, 1], "Strides": [0, 0, 0, 0]}
+THREE = {"LRN-Descriptor": json.dumps(descriptor(tensor((1, 3, 1, 1))))}
+CURL = {"Content-Type": "application/x-www-form-urlencoded"}
 GZIPPED = {"headers": requests.encode("binary", X)["headers"] | {"Content-Encoding": "gzip"}}
 REFUSALS = [
     ({"content": b""}, 400, "not valid JSON: it is empty"),
@@ -163,6 +171,23 @@ REFUSALS = [
     ({"content": b'```json\n{"input": [1]}\n```'}, 400, "a Markdown fence in line 1"),
     ({"content": b'{"input": [1],\n "descriptor": {"Beta": 1, }}'}, 400, "comma near line 2"),
     ({"content": b"{'input': [1]}"}, 400, "single or curly quote"),
+    ({"content": b"'{descriptor:{LocalSize:5},input:[1]}'", "headers": CURL}, 400, "cmd.exe"),
+    ({"content": b"""'{"input": [1]}'""", "headers": CURL}, 400, "cmd.exe"),
+    ({"content": b"{descriptor: {LocalSize: 5}}"}, 400, "cmd.exe"),
+    (json_body('"data:application/octet-stream;base64,AAAA"'), 400, "a data: URL"),
+    (json_body(json.dumps(dict.fromkeys(range(2), 1))), 400, "input: found an object"),
+    (json_body(json.dumps(dict.fromkeys(range(20000), 1))), 400, "Array.from"),
+    (json_body('{"type": "Buffer", "data": [0, 0]}'), 400, "Array.from"),
+    (json_body("{}"), 400, "Array.from"),
+    ({"content": bytes(12), "headers": THREE | {"Content-Type": "text/plain"}}, 415, "text/plain"),
+    ({"content": b"1.0,2.0,4.0\n", "headers": THREE | CURL}, 415, "numbers as text"),
+    ({"content": b"[1, -2, 4e3]", "headers": THREE}, 415, "numbers as text"),
+    (json_body("[1]", Layout="NHWC"), 422, "[H*W*C, 1, W*C, C]"),
+    (json_body("[1]", preset="onnx"), 422, "?Preset="),
+    (json_body('[1], "layout": "NHWC"'), 422, "every tensor Strides"),
+    (json_body("[1]") | {"params": {"Preset": "onnx"}}, 422, "DirectML's own fields"),
+    (requests.encode("binary", X) | {"params": {"Layout": "NHWC"}}, 422, "every tensor Strides"),
+    ({"content": b"1234", "headers": binary_headers(descriptor(X, Layout="NHWC"))}, 422, "Strides"),
     ({"content": b'{"input": "AAAA'}, 400, "cut short"),
     (json_body('"AA*A"'), 400, "'*'"),
     (json_body("5"), 400, "base64 string or an array"),
@@ -208,9 +233,14 @@ REFUSALS = [
     ("arguments", "status", "words"), REFUSALS, ids=[each[2] for each in REFUSALS]
 )
 def test_refusals_name_the_cause(server, arguments, status, words):
-    response = server.http.post("/lrn", **arguments)
+    response = server.http.post(**{"url": "/lrn"} | arguments)
     assert_problem(response, status, words)
     assert len(response.content) < 500
+
+
+def test_declared_bytes_may_look_like_text(server):
+    x = np.frombuffer(b"1.0,2.0,4.0 ", np.float32).reshape(1, 3, 1, 1)
+    check(server, "binary", x)
 
 
 def test_validate(server):

@@ -15,6 +15,11 @@ INFER = "/v2/models/lrn/infer"
 
 
 @pytest.fixture
+def server(numpy_server):
+    return numpy_server
+
+
+@pytest.fixture
 def client(server):
     with triton.InferenceServerClient(f"127.0.0.1:{server.port}") as connected:
         yield connected
@@ -123,6 +128,20 @@ def test_framing_must_be_exact(server, prefix_error, data):
     response = server.http.post(INFER, content=prefix + data, headers=headers)
     assert (response.status_code, response.headers["content-type"]) == (400, "application/json")
     assert list(response.json()) == ["error"]
+
+
+@pytest.mark.parametrize("size", [1, 100])
+@pytest.mark.parametrize("with_json", [True, False])
+def test_binary_data_without_the_jsons_length(server, with_json, size):
+    x = tensor((size, 6, 8, 8))
+    body, length = triton.InferenceServerClient.generate_request_body([given("input", x)])
+    response = server.http.post(INFER, content=body if with_json else body[length:])
+    assert response.status_code == 400
+    assert response.json()["error"].startswith("Inference-Header-Content-Length: missing")
+
+
+def test_the_servers_metadata_with_a_trailing_slash(server):
+    assert server.http.get("/v2/").json() == server.http.get("/v2").json()
 
 
 def test_limits_and_unknown_routes_use_the_protocols_errors(small_server):

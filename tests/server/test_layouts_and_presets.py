@@ -16,9 +16,20 @@ from tests.test_layouts import LAYOUTS, arranged, nchw_tensor
 X = tensor((2, 7, 4, 5))
 
 
+@pytest.fixture
+def server(numpy_server):
+    return numpy_server
+
+
 def post_npy(server, params, *arrays):
     path = "/lrn/grad" if len(arrays) == 2 else "/lrn"
     return server.http.post(path, params=params, content=b"".join(map(requests.npy, arrays)))
+
+
+def test_a_preset_that_depends_on_the_layout(server):
+    query = "Preset=onednn&local_size=3&alpha=1&beta=1&k=1&algorithm=lrn_within_channel&Layout=NCW"
+    response = post_npy(server, query, np.full((1, 1, 1), 3, np.float32))
+    assert np.load(io.BytesIO(response.content)).item() == pytest.approx(0.75)
 
 
 def as_nchw(array, layout, like):

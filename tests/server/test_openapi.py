@@ -18,6 +18,11 @@ EXAMPLES = [
 ]
 
 
+@pytest.fixture
+def server(numpy_server):
+    return numpy_server
+
+
 def test_the_stored_document_is_current(server):
     assert server.http.get("/openapi.json").json() == DOCUMENT, "run scripts/write_openapi.py"
     codes = DOCUMENT["components"]["schemas"]["Problem"]["properties"]["code"]["enum"]
