@@ -14,7 +14,7 @@ from service.cli.terminal import UsageError, print_lines
 from service.errors import LrnError
 from service.version import __version__
 
-_COMMANDS = ("serve", "run", "check", "compare", "identify", "vectors")
+_COMMANDS = ("serve", "run", "check", "rewrite", "compare", "identify", "vectors")
 _EXIT_CODES = (
     "exit codes: 0 success, 1 the input was refused or the work failed, 2 wrong usage, "
     "3 compare found a mismatch or identify found nothing that fits, "
