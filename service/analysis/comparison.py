@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from service.analysis import blocks, reference
+from service.errors import InvalidTensorError
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
 
@@ -22,6 +23,12 @@ AXIS_NAMES = ("image", "channel", "row", "column")
 _MAP_AXES = ((0, 1), (1, 2), (2, 3))
 _MAP_CELLS = 256  # along one axis, at most
 _BLOCK_ELEMENTS = 1 << 17
+# A gradient holds third powers, which leave float64's range beyond this size and below its inverse.
+_LARGEST_FLOAT64 = 1e100
+
+
+def no_progress(done: int, total: int) -> None:
+    pass
 
 
 class Tolerance(NamedTuple):
@@ -36,17 +43,17 @@ class Tolerance(NamedTuple):
     def of(
         cls, arrays: Sequence[Array], rtol: float | None = None, atol: float | None = None
     ) -> "Tolerance":
-        """The defaults are those of the least precise of the arrays' types."""
-        coarsest = max((each.dtype.name for each in arrays), key=lambda name: _info(name).eps)
+        """Make a tolerance. It defaults to that of the least precise of the arrays' types."""
+        coarsest = max((each.dtype.name for each in arrays), key=lambda name: type_info(name).eps)
         return cls(
             DEFAULT_RTOL[coarsest] if rtol is None else rtol,
             DEFAULT_ATOL if atol is None else atol,
-            max(float(_info(each.dtype.name).tiny) for each in arrays),
-            float(_info(coarsest).eps),
+            max(float(type_info(each.dtype.name).tiny) for each in arrays),
+            float(type_info(coarsest).eps),
         )
 
 
-def _info(name: str) -> Any:
+def type_info(name: str) -> Any:
     return ml_dtypes.finfo(np.dtype(name))  # type: ignore[no-untyped-call]
 
 
@@ -58,7 +65,7 @@ class Element(NamedTuple):
 
 
 class Comparison:
-    """What is known of the mismatches. Errors are relative, after atol is taken off."""
+    """The count and the places of mismatches. Errors are relative, after atol is taken off."""
 
     def __init__(self, shape: tuple[int, ...], rtol: float, with_maps: bool) -> None:
         self.shape, self.rtol = shape, rtol
@@ -103,8 +110,9 @@ class Case(NamedTuple):
     output: Array
     parameters: Parameters
     tolerance: Tolerance
+    flaws: reference.Flaws = reference.NO_FLAWS
 
-    def compare(self, progress: Progress, with_maps: bool = False) -> Comparison:
+    def compare(self, progress: Progress = no_progress, with_maps: bool = False) -> Comparison:
         comparison = Comparison(self.output.shape, self.tolerance.rtol, with_maps)
         parts = self._blocks()
         for done, block in enumerate(parts, 1):
@@ -112,27 +120,67 @@ class Case(NamedTuple):
             progress(done, len(parts))
         return comparison
 
-    def is_right(self, suspect: Sequence[int], progress: Progress) -> bool:
-        """Stops at the first mismatch, and looks at the `suspect` element first."""
-        gradient = len(self.inputs) > 1
-        first = blocks.around(suspect, self.output.shape, self.parameters, gradient)
+    def is_right(
+        self, suspect: Sequence[int] = (0, 0, 0, 0), progress: Progress = no_progress
+    ) -> bool:
+        """Whether every element matches. It tries `suspect` first, and stops at a mismatch."""
+        first = blocks.around(suspect, self.output.shape, self.parameters, len(self.inputs) > 1)
+        if not self._matches(first):
+            return False
         parts = self._blocks()
-        for done, block in enumerate([first, *parts]):
-            *_, errors = self._judge(block)
-            if errors.max() > self.tolerance.rtol:
+        for done, block in enumerate(parts, 1):
+            if not self._matches(block):
                 return False
             progress(done, len(parts))
         return True
 
+    def rivals(self, progress: Progress = no_progress) -> list[str]:
+        """Name the wrong computations that would match as well as the right one does."""
+        given, shape = self.parameters, self.output.shape
+        if not (given.alpha and given.beta):  # the window has no effect
+            return []
+        others = {"Alpha 0": self._replace(parameters=given._replace(alpha=0))}
+        mirrored = given._replace(even_window="BEHIND" if given.even_window == "AHEAD" else "AHEAD")
+        # The two sides differ only for an even size, on an axis that one of them does not cover.
+        if min(given.reach) < min(
+            max(given.reach), max(shape[at] for at in given.windowed_axes) - 1
+        ):
+            others[f"EvenWindow {mirrored.even_window}"] = self._replace(parameters=mirrored)
+        zeros = np.broadcast_to(np.zeros((), self.output.dtype), shape)
+        others["an output of zeros"] = self._replace(output=zeros)
+        return [name for name, other in others.items() if other.is_right(progress=progress)]
+
+    def check_range(self) -> None:
+        """Refuse float64 inputs for which the reference would itself overflow or underflow."""
+        if self.inputs[0].dtype.type is not np.float64:
+            return
+        # Beside any usual Bias, a square that underflows is too small to matter.
+        smallest = 0 if abs(self.parameters.bias) > _LARGEST_FLOAT64**-2 else 1 / _LARGEST_FLOAT64
+        for block in self._blocks():
+            sizes = np.abs(blocks.read(self.inputs[0][block.core], np.float64))
+            sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+            if len(beyond := sizes[(sizes < smallest) | (sizes > _LARGEST_FLOAT64)]):
+                raise InvalidTensorError(
+                    f"an input of size {beyond[0]:.3g} is too "
+                    f"{'large' if beyond[0] > 1 else 'small'} to be judged in float64"
+                )
+
     def _blocks(self) -> list[blocks.Block]:
-        return blocks.cut(self.inputs[0], self.parameters, len(self.inputs) > 1, _BLOCK_ELEMENTS)
+        x, *gradient = self.inputs
+        others = [*gradient, self.output]
+        return blocks.cut(x, self.parameters, bool(gradient), _BLOCK_ELEMENTS, others)
+
+    def _matches(self, block: blocks.Block) -> bool:
+        *_, errors = self._judge(block)
+        return bool(errors.max() <= self.tolerance.rtol)
 
     def _judge(self, block: blocks.Block) -> tuple[Array, Array, Array]:
-        """The expected values, the actual ones and their errors."""
+        """Return a block's expected values, its actual ones and their errors."""
         with np.errstate(all="ignore"):
             inputs = [blocks.read(each[block.box], each.dtype) for each in self.inputs]
             expected, magnitude = (
-                each[block.core_in_box] for each in reference.evaluate(inputs, self.parameters)
+                each[block.core_in_box]
+                for each in reference.evaluate(inputs, self.parameters, self.flaws)
             )
             actual = blocks.read(self.output[block.core], np.float64)
             errors = np.maximum(np.abs(actual - expected) - self.tolerance.atol, 0)

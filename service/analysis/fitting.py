@@ -1,7 +1,7 @@
 """Fits (input / output) = (bias + scale * sum)^beta, for whichever of the three are unknown."""
 
-import math
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from service.spec.arrays import Array
 
 _BETAS = np.geomspace(0.04, 10, 17)
 _USUAL_BETAS = (0.75, 0.5, 1.0)
+_NEIGHBOURS = 4  # on each side, for the running median
+_MIN_SAMPLES_TO_TRIM = 30  # with fewer, an outlier cannot be told from the rest
 
 
 class Fit(NamedTuple):
@@ -24,10 +26,49 @@ class Samples:
     """Region sums, and the logarithm of input over output at the same elements."""
 
     def __init__(self, sums: Array, log_ratios: Array) -> None:
-        self.sums, self.log_ratios = sums, log_ratios
+        order = np.argsort(sums)
+        self.sums, self.log_ratios = sums[order], log_ratios[order]
+
+    @cached_property
+    def _deviations(self) -> Array:
+        """Each ratio's distance from the median of those with the nearest sums.
+
+        With the right window the ratio rises or falls steadily with the sum, whatever the
+        parameters, and then it is its own running median.
+        """
+        padded = np.pad(self.log_ratios, _NEIGHBOURS, "edge")
+        runs = np.lib.stride_tricks.sliding_window_view(padded, 2 * _NEIGHBOURS + 1)
+        deviations: Array = np.abs(self.log_ratios - np.sort(runs)[:, _NEIGHBOURS])
+        return deviations
+
+    @cached_property
+    def scatter(self) -> float:
+        """How badly the sums predict most ratios. It is much cheaper than a fit."""
+        return float(np.quantile(self._deviations, 0.75))
+
+    def errors(self, fit: Fit) -> Array:
+        """Return each sample's relative error, which is infinite where the fit has no value."""
+        errors = np.abs(fit.beta * np.log(fit.bias + fit.scale * self.sums) - self.log_ratios)
+        return np.where(np.isnan(errors), np.inf, errors)
+
+    def without_outliers(
+        self, scale: float | None, beta: float | None, bias: float | None, rtol: float
+    ) -> "Samples":
+        """Drop the samples that lie far from a fit of the others. One can ruin least squares."""
+        if len(self.sums) < _MIN_SAMPLES_TO_TRIM:
+            return self
+        kept = self._deviations <= max(rtol, float(np.median(self._deviations)))
+        kept[[0, -1]] = False  # the running median cannot judge the two ends
+        for _ in range(3):
+            fit = Samples(self.sums[kept], self.log_ratios[kept]).best(scale, beta, bias)
+            errors, before = self.errors(fit), kept
+            kept = errors <= max(rtol, 8 * float(np.median(errors)))
+            if kept.all() or (kept == before).all():
+                break
+        return Samples(self.sums[kept], self.log_ratios[kept])
 
     def linear(self, scale: float | None, beta: float, bias: float | None) -> Fit:
-        """With beta fixed, D is linear in the other two. Least squares on its relative error."""
+        """Fit for one beta, by least squares on the relative error of bias + scale * sum."""
         weights = np.exp(-self.log_ratios / beta) if beta else np.ones_like(self.sums)
         values, columns = [scale, bias], [self.sums * weights, weights]
         target = 1 - sum(
@@ -40,10 +81,8 @@ class Samples:
             if np.isfinite(target).all():
                 for at, value in zip(free, np.linalg.lstsq(matrix, target)[0] / norms, strict=True):
                     values[at] = float(value)
-        scale, bias = values[0] or 0.0, values[1] or 0.0
-        errors = beta * np.log(bias + scale * self.sums) - self.log_ratios
-        residual = float(np.sqrt(np.mean(errors**2)))
-        return Fit(residual if math.isfinite(residual) else math.inf, scale, beta, bias)
+        fit = Fit(0, values[0] or 0.0, beta, values[1] or 0.0)
+        return fit._replace(residual=float(np.sqrt(np.mean(self.errors(fit) ** 2))))
 
     def best(self, scale: float | None, beta: float | None, bias: float | None) -> Fit:
         if beta is not None:
@@ -63,7 +102,7 @@ class Samples:
     def roundest(
         self, window: int, scale: float | None, beta: float | None, bias: float | None
     ) -> Fit:
-        """The best fit, with each unknown cut to the fewest digits that the data allow."""
+        """Return the best fit, with each unknown cut to the fewest digits that the data allow."""
         fit = self.best(scale, beta, bias)
         allowed = _as_good_as(fit)
 
@@ -84,7 +123,7 @@ class Samples:
         return fit._replace(beta=float(fit.beta))
 
     def settles_beta(self, fit: Fit, scale: float | None, bias: float | None) -> bool:
-        """False if another beta does as well, as it does when the sums barely move D."""
+        """Whether no other beta fits as well. One does when the sums are small beside the bias."""
         other = self.linear(scale, 1.05 * fit.beta, bias)
         return other.residual > _as_good_as(fit)
 

@@ -1,8 +1,8 @@
 """Finds the conventions that reproduce an output."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -18,12 +18,12 @@ from service.analysis.conventions import (
 )
 from service.analysis.fitting import Samples
 from service.spec.arrays import Array
-from service.spec.layouts import NCHW, Layout, as_nchw, from_nchw, in_nchw_order
+from service.spec.layouts import NCHW, Layout, as_nchw, from_nchw, in_nchw_order, without_depth
 from service.spec.parameters import Parameters
 
 _SAMPLE_ELEMENTS = 1 << 19
 _SAMPLE_POINTS = 1500
-_FINALISTS = 8
+_FINALISTS = 8  # how many conventions are compared with every element
 _LARGEST_IMAGE = 1 << 21  # a fit takes about 100 bytes an element, so larger images are cropped
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -40,7 +40,9 @@ class Beliefs(NamedTuple):
 class Candidate(NamedTuple):
     convention: Convention
     parameters: Parameters
-    error: float  # over the samples while fitting; in a Verdict, the largest over every element
+    # These two are over the samples while fitting, and over every element in a Verdict.
+    mismatches: int
+    error: float  # the root mean square while fitting, and the largest in a Verdict
     beta_settled: bool  # no other beta fits as well
 
 
@@ -57,41 +59,45 @@ def identify(
     tolerance: Tolerance,
     progress: Progress,
 ) -> Verdict:
-    """`x` and `y` have the same axes, which one of the `layouts` names."""
+    """Rank the conventions by how many elements they fit, and then by their largest error.
+
+    `x` and `y` have the same axes, which one of the `layouts` names.
+    """
     ranked = []
-    for each in _fit(x, y, layouts, beliefs, tolerance.tiny, progress):
-        case = _case([x], y, each.convention.layout, each.parameters, tolerance)
-        ranked.append(each._replace(error=case.compare(progress).worst.error))
+    for each in _fit(x, y, layouts, beliefs, tolerance, progress):
+        found = _case([x], y, each.convention.layout, each.parameters, tolerance).compare(progress)
+        ranked.append(each._replace(mismatches=found.mismatches, error=found.worst.error))
     best = min((each.error for each in ranked), default=math.inf)
     limit = min(tolerance.rtol, 3 * best + tolerance.eps)
-    ranked.sort(key=lambda each: max(each.error, limit))  # stable: equals keep the plainest first
+    # The sort is stable, so among equals the plainest stays first.
+    ranked.sort(key=lambda each: (each.mismatches, max(each.error, limit)))
     return Verdict(ranked, [each for each in ranked if each.error <= limit])
 
 
 def explain(
-    case: Case, layout: Layout, suspect: Sequence[int], progress: Progress
+    case: Case, layout: Layout, suspect: Sequence[int], progress: Progress, refit: bool
 ) -> tuple[Convention, Parameters] | None:
-    """Another reading of the same size under which a mismatching output is right.
+    """Find another reading of the same size under which a mismatching output is right.
 
-    If the convention's divisor is None, the output also needs another alpha, beta or bias.
+    With `refit`, Alpha, Beta and Bias are fitted too, which only a forward output allows.
     """
+    height = "DH" if "D" in layout else "H"  # the case's arrays have these two as one axis
+    layout = without_depth(layout)
     *inputs, y = (from_nchw(each, layout) for each in (*case.inputs, case.output))
     in_file = [suspect[NCHW.index(axis)] for axis in layout]
     layouts = list(dict.fromkeys([layout, *USUAL_LAYOUTS[len(layout)]]))
-    given = case.parameters
-
-    def candidates() -> Iterator[tuple[Convention, Parameters]]:
-        for each in conventions(given.local_size, True, layouts):
-            yield each, each.parameters(given.alpha / (each.divisor or 1), given.beta, given.bias)
-        if len(inputs) == 1:
-            beliefs = Beliefs(size=given.local_size)
-            for fit in _fit(inputs[0], y, layouts, beliefs, case.tolerance.tiny, progress):
-                yield fit.convention, fit.parameters
-
-    for convention, parameters in candidates():
+    size, alpha, beta, bias = case.parameters[:4]
+    candidates = []
+    if not refit:
+        for each in conventions(size, True, layouts):
+            candidates.append((each, each.parameters(alpha / (each.divisor or 1), beta, bias)))
+    elif len(inputs) == 1:
+        for fit in _fit(inputs[0], y, layouts, Beliefs(size), case.tolerance, progress):
+            candidates.append((fit.convention, fit.parameters))
+    for convention, parameters in candidates:
         other = _case(inputs, y, convention.layout, parameters, case.tolerance)
         if other.is_right(in_nchw_order(in_file, convention.layout, 0), progress):
-            return convention, parameters
+            return convention._replace(layout=convention.layout.replace("H", height)), parameters
     return None
 
 
@@ -102,48 +108,70 @@ def _case(
 
 
 def _fit(
-    x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tiny: float, progress: Progress
+    x: Array,
+    y: Array,
+    layouts: Sequence[Layout],
+    beliefs: Beliefs,
+    tolerance: Tolerance,
+    progress: Progress,
 ) -> list[Candidate]:
-    """The few conventions that best fit a sample of the elements, each with its parameters."""
+    """Return the few conventions that best fit a sample of the elements, with their parameters."""
+    fitted = []
     with np.errstate(all="ignore"):
-        box, inner = _sample(x.shape, layouts, beliefs.size or LARGEST_SEARCHED_SIZE)
-        x, y = (blocks.read(each[box], np.float64) for each in (x, y))
-        log_ratios = np.full(x.shape, np.nan)
-        log_ratios[inner] = np.log(x[inner] / y[inner])
-        usable = np.flatnonzero(np.isfinite(log_ratios) & (np.abs(y) >= tiny))
-        if not len(usable):
-            return []
-        chosen = np.random.default_rng(0).choice(
-            usable, min(len(usable), _SAMPLE_POINTS), replace=False
-        )
-        points = np.unravel_index(chosen, x.shape)
-        summer = cache(lambda layout: _RegionSums(x, points, layout))
-
-        fitted, seen = [], set()
-        candidates = list(conventions(beliefs.size, beliefs.alpha is not None, layouts))
-        for done, convention in enumerate(candidates, 1):
-            progress(done, len(candidates))
-            scale = None if beliefs.alpha is None else beliefs.alpha / (convention.divisor or 1)
-            reach = convention.reach(as_nchw(x, convention.layout).shape)
-            # Two conventions can sum the same elements, as the volume does in any layout.
-            by_array_axis = tuple(reach[NCHW.index(axis)] for axis in convention.layout)
-            if (key := (by_array_axis, convention.window, scale)) in seen:
-                continue
-            seen.add(key)
-            samples = Samples(summer(convention.layout)(reach), log_ratios[points])
-            fit = samples.roundest(convention.window, scale, beliefs.beta, beliefs.bias)
+        promising = _promising(x, y, layouts, beliefs, tolerance.tiny)
+        for done, (convention, scale, samples) in enumerate(promising, 1):
+            progress(done, len(promising))
+            good = samples.without_outliers(scale, beliefs.beta, beliefs.bias, tolerance.rtol)
+            fit = good.roundest(convention.window, scale, beliefs.beta, beliefs.bias)
             parameters = convention.parameters(fit.scale, fit.beta, fit.bias)
             if max(abs(parameters.alpha), abs(parameters.bias)) < _FLOAT32_MAX:
-                settled = beliefs.beta is not None or samples.settles_beta(fit, scale, beliefs.bias)
-                fitted.append(Candidate(convention, parameters, fit.residual, settled))
-    floor = 1.5 * min((each.error for each in fitted), default=0) + 1e-8
-    return sorted(fitted, key=lambda each: max(each.error, floor))[:_FINALISTS]
+                settled = beliefs.beta is not None or good.settles_beta(fit, scale, beliefs.bias)
+                misses = int((samples.errors(fit) > tolerance.rtol).sum())
+                fitted.append(Candidate(convention, parameters, misses, fit.residual, settled))
+    # Residuals that differ only by noise count as equal, which keeps the plainest first.
+    _, best = min(((each.mismatches, each.error) for each in fitted), default=(0, 0))
+    fitted.sort(key=lambda each: (each.mismatches, max(each.error, 1.5 * best + 1e-8)))
+    return fitted[:_FINALISTS]
+
+
+def _promising(
+    x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tiny: float
+) -> list[tuple[Convention, float | None, Samples]]:
+    """Return the conventions that are worth a fit, with any known scale and their samples."""
+    box, inner = _sample(x.shape, layouts, beliefs.size or LARGEST_SEARCHED_SIZE)
+    x, y = (blocks.read(each[box], np.float64) for each in (x, y))
+    log_ratios = np.full(x.shape, np.nan)
+    log_ratios[inner] = np.log(x[inner] / y[inner])
+    usable = np.flatnonzero(np.isfinite(log_ratios) & (np.abs(y) >= tiny))
+    if not len(usable):
+        return []
+    generator = np.random.default_rng(0)
+    chosen = generator.choice(usable, min(len(usable), _SAMPLE_POINTS), replace=False)
+    points = np.unravel_index(chosen, x.shape)
+    table = lru_cache(1)(lambda layout: _RegionSums(x, points, layout))  # each one is large
+
+    # Two conventions can sum the same elements, as the volume does in any layout.
+    by_reach: dict[object, Samples] = {}
+    distinct: dict[object, tuple[Convention, float | None, Samples]] = {}
+    for convention in conventions(beliefs.size, beliefs.alpha is not None, layouts):
+        scale = None if beliefs.alpha is None else beliefs.alpha / (convention.divisor or 1)
+        reach = convention.reach(as_nchw(x, convention.layout).shape)
+        key = tuple(reach[NCHW.index(axis)] for axis in convention.layout)
+        if key not in by_reach:
+            by_reach[key] = Samples(table(convention.layout)(reach), log_ratios[points])
+        distinct.setdefault((key, convention.window, scale), (convention, scale, by_reach[key]))
+    scatters = sorted(each.scatter for each in by_reach.values())[:_FINALISTS]
+    limit = max(scatters[-1], 2 * scatters[0])
+    return [each for each in distinct.values() if each[-1].scatter <= limit]
 
 
 def _sample(
     shape: tuple[int, ...], layouts: Sequence[Layout], reach: int
 ) -> tuple[blocks.Box, blocks.Box]:
-    """Evenly spaced images, cropped if need be; and in those, where no window meets the crop."""
+    """Choose evenly spaced images, cropped if they are large.
+
+    Return their box, and within it the box of elements whose windows the crop leaves whole.
+    """
     steps, sizes = [1] * len(shape), list(shape)
     batch, *others = {layout.find("N") for layout in layouts}
     if batch >= 0 and not others:

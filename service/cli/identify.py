@@ -6,7 +6,9 @@ them. The rest are fitted. The ranking and the matching descriptor are printed.
 
 import argparse
 import math
+import os
 import shlex
+import subprocess
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +17,16 @@ from service.analysis.comparison import Tolerance
 from service.analysis.conventions import USUAL_LAYOUTS
 from service.analysis.search import Beliefs, Verdict, identify
 from service.cli import operation, reports
+from service.cli.descriptor_files import Operator
+from service.cli.reports import CANNOT_TELL, MISMATCH
 from service.cli.tensor_files import Tensor, read_tensor
-from service.cli.terminal import argparse_type, print_json, progress_bar
+from service.cli.terminal import argparse_type, print_json, print_lines, progress_bar
 from service.errors import InvalidTensorError
 from service.spec.arrays import Array
 from service.spec.descriptor import LrnDescriptor
 from service.spec.layouts import NCHW, Layout, check_shape, from_nchw, parse_layout
 from service.spec.parameters import finite_float32, scalar_fields, window_size
 
-NOTHING_FITS, AMBIGUOUS = 3, 4
 _SHOWN = 5
 
 
@@ -63,56 +66,79 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"the {whose}'s axes; the usual orders are tried if not given",
         )
     parser.add_argument(
-        "--descriptor", type=Path, metavar="FILE", help="for raw bytes: only its tensors are used"
+        "--descriptor",
+        type=Path,
+        metavar="FILE",
+        help="only its tensors are used: they describe raw bytes, and the input must fit them",
     )
     parser.add_argument("--layer", metavar="NAME", help="which of the model's LRN layers")
     reports.add_tolerance_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    operator = operation.named_operator(arguments)
-    descriptor = operator.descriptor if operator and operator.sized else None
-    x = read_tensor(arguments.input, descriptor.input_tensor if descriptor else None)
-    if operator and operator.layer is not None and not x.is_raw:
-        descriptor = None  # a model may be run with any batch, image size or type
-    like, described = x.array, descriptor.output if descriptor else None
-    if arguments.output_layout:
-        like = from_nchw(x.nchw(_layouts(x, arguments.layout)[0]), arguments.output_layout)
-        described = None
-    y = read_tensor(arguments.output, described, like)
-    pairings = _pairings(x, y, arguments.layout, arguments.output_layout)
+    pairings = _read(arguments)
+    x, y = pairings[0].x.array, pairings[0].y.array
     beliefs = Beliefs(*(getattr(arguments, name) for name in Beliefs._fields))
-    tolerance = Tolerance.of([x.array, y.array], arguments.rtol, arguments.atol)
+    tolerance = Tolerance.of([x, y], arguments.rtol, arguments.atol)
     finding = _search(pairings, beliefs, tolerance)
     if not finding.verdict.ranked:
         print("Nothing can be fitted: no output is a normal number with its input's sign.")
-        if not x.array.any() and not y.array.any():
-            return AMBIGUOUS
+        if not x.any() and not y.any():
+            return CANNOT_TELL
     else:
-        _print_ranking(finding.verdict)
+        _print_ranking(finding.verdict, x.size)
         if finding.verdict.matches:
             return _print_matches(finding)
         print(f"Nothing fits: no convention is within {tolerance.rtol:g} of every element.")
-        if (
-            beliefs != Beliefs()
-            and (free := _search(pairings, Beliefs(), tolerance)).verdict.matches
-        ):
+        free = finding if beliefs == Beliefs() else _search(pairings, Beliefs(), tolerance)
+        if free.verdict.matches:
             print(
                 f"\nWithout your values, this fits: {free.verdict.matches[0].convention.describe()}"
             )
             _print_descriptor(free)
-            return NOTHING_FITS
-    print(*reports.rounding_hint(y.array, tolerance), _compare_advice(arguments), sep="\n")
-    return NOTHING_FITS
+            return MISMATCH
+        if (best := finding.verdict.ranked[0]).mismatches < x.size / 2:
+            flags = reports.as_flags(best.convention, best.parameters)
+            print(f"The first fits all but {best.mismatches:,} of {x.size:,}, with {flags}")
+    print_lines(*reports.rounding_hint(y, tolerance), _compare_advice(arguments))
+    return MISMATCH
 
 
-def _pairings(
-    x: Tensor, y: Tensor, layout: Layout | None, output_layout: Layout | None
-) -> list[_Pairing]:
-    """Those in which both files have the same layout come first."""
-    sources, targets = _layouts(x, layout), _layouts(y, output_layout)
-    if layout and not output_layout and not y.is_raw and len(layout) == y.array.ndim:
-        targets = [layout, *targets]
+def _read(arguments: argparse.Namespace) -> list[_Pairing]:
+    operator = operation.named_operator(arguments)
+    descriptor = operator.descriptor if operator and operator.sized else None
+    x = read_tensor(arguments.input, descriptor.input_tensor if descriptor else None)
+    sources = _layouts(x, arguments.layout)
+    if operator and not x.is_raw:
+        sources = _fitting_layouts(x, sources, operator)
+        if operator.layer is not None:
+            descriptor = None  # a model may be run with any batch, image size or type
+    like, described = x.array, descriptor.output if descriptor else None
+    if arguments.output_layout:
+        like, described = from_nchw(x.nchw(sources[0]), arguments.output_layout), None
+    y = read_tensor(arguments.output, described, like)
+    targets = _layouts(y, arguments.output_layout)
+    if not (arguments.output_layout or y.is_raw) and len(arguments.layout or "") == y.array.ndim:
+        targets.insert(0, arguments.layout)
+    return _pairings(x, y, sources, targets)
+
+
+def _fitting_layouts(x: Tensor, layouts: list[Layout], operator: Operator) -> list[Layout]:
+    """Keep the layouts in which the input fits the descriptor, and refuse it if there is none."""
+    fitting, errors = [], []
+    for layout in layouts:
+        try:
+            operation.check_against(operator, x, layout)
+            fitting.append(layout)
+        except InvalidTensorError as error:
+            errors.append(error)
+    if not fitting:
+        raise errors[0]
+    return fitting
+
+
+def _pairings(x: Tensor, y: Tensor, sources: list[Layout], targets: list[Layout]) -> list[_Pairing]:
+    """Pair the files' possible layouts. Pairs in which both have the same one come first."""
     pairings: dict[tuple[int, ...], _Pairing] = {}
     for source, target in sorted(product(sources, targets), key=lambda pair: pair[0] != pair[1]):
         if y.nchw(target).shape == x.nchw(source).shape:
@@ -136,7 +162,7 @@ def _layouts(tensor: Tensor, given: Layout | None) -> list[Layout]:
 
 
 def _search(pairings: list[_Pairing], beliefs: Beliefs, tolerance: Tolerance) -> _Finding:
-    """The first pairing under which something fits, or else the one that comes closest."""
+    """Return the first pairing under which something fits, or else the one that comes closest."""
     findings = []
     for each in pairings:
         with progress_bar("step") as report:
@@ -145,13 +171,19 @@ def _search(pairings: list[_Pairing], beliefs: Beliefs, tolerance: Tolerance) ->
         findings.append(_Finding(each, verdict))
         if verdict.matches:
             return findings[-1]
-    return min(findings, key=lambda each: [one.error for one in each.verdict.ranked] or [math.inf])
+    return min(
+        findings,
+        key=lambda each: (
+            [(one.mismatches, one.error) for one in each.verdict.ranked] or [(math.inf,)]
+        ),
+    )
 
 
-def _print_ranking(verdict: Verdict) -> None:
-    print(f"{'error':>8}  convention")
+def _print_ranking(verdict: Verdict, elements: int) -> None:
+    print(f"{'error':>8}  {'fits':>6}  convention")
     for each in verdict.ranked[: max(_SHOWN, len(verdict.matches))]:
-        print(f"{each.error:8.1e}  {reports.with_frameworks(each.convention)}")
+        share = (elements - each.mismatches) * 1000 // elements / 1000  # 100% only if all do
+        print(f"{each.error:8.1e}  {share:6.1%}  {reports.with_frameworks(each.convention)}")
     print()
 
 
@@ -167,7 +199,7 @@ def _print_matches(finding: _Finding) -> int:
     settled = best.beta_settled and not rivals
     print(f"{'Match' if settled else 'One that fits'}: {best.convention.describe()}")
     _print_descriptor(finding)
-    return 0 if settled else AMBIGUOUS
+    return 0 if settled else CANNOT_TELL
 
 
 def _print_descriptor(finding: _Finding) -> None:
@@ -188,7 +220,7 @@ def _print_descriptor(finding: _Finding) -> None:
 
 
 def _strides(tensor: Tensor, layout: Layout) -> dict[str, Any]:
-    """The field that describes a tensor's memory, if that is not packed N, C, H, W."""
+    """Return the Strides field for a tensor's memory, unless that is packed N, C, H, W."""
     array = tensor.array
     if tensor.is_raw:
         strides = [step // array.itemsize for step in array.strides]
@@ -203,4 +235,5 @@ def _compare_advice(arguments: argparse.Namespace) -> str:
     for name in (*source, "layout", "output_layout"):
         if (value := getattr(arguments, name)) is not None or name == "size":
             command += [f"--{name.replace('_', '-')}", "N" if value is None else str(value)]
-    return f"With the parameters that you expect, this shows where: {shlex.join(command)}"
+    quoted = subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command)
+    return f"With the parameters that you expect, this shows where: {quoted}"

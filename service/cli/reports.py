@@ -3,17 +3,20 @@
 import argparse
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from service.analysis.comparison import AXIS_NAMES, DEFAULT_RTOL, Comparison, Tolerance
+from service.analysis.comparison import AXIS_NAMES, DEFAULT_RTOL, Case, Comparison, Tolerance
 from service.analysis.conventions import Convention
-from service.cli.terminal import argparse_type
+from service.analysis.search import explain
+from service.cli.terminal import argparse_type, progress_bar
 from service.spec.arrays import Array
-from service.spec.layouts import NCHW
+from service.spec.layouts import NCHW, Layout
 from service.spec.parameters import Parameters, finite_float32
+
+MISMATCH, CANNOT_TELL = 3, 4  # exit codes
 
 _RANGES_SHOWN = 8
 _SAMPLE_ELEMENTS = 4096
@@ -55,23 +58,24 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
 
 
 def _json_number(value: float) -> float | str:
-    """JSON has no NaN or infinity, so they are strings, as in the service's replies."""
+    """Write NaN and the infinities, which JSON lacks, as strings. The service does the same."""
     return value if math.isfinite(value) else json.dumps(value)
 
 
-def headline(comparison: Comparison) -> str:
+def headline(comparison: Comparison, rivals: Sequence[str] = ()) -> str:
     elements, within = math.prod(comparison.shape), f"a relative {comparison.rtol:g}"
     if not comparison.mismatches:
-        return f"Match: all {elements:,} elements are within {within}"
+        verdict = "The data cannot tell" if rivals else "Match"
+        return f"{verdict}: all {elements:,} elements are within {within}"
     return f"Mismatch: {comparison.mismatches:,} of {elements:,} elements are not within {within}"
 
 
-def as_text(comparison: Comparison) -> list[str]:
+def as_text(comparison: Comparison, rivals: Sequence[str] = ()) -> list[str]:
     worst = comparison.worst
     place = ", ".join(f"{name} {at}" for name, at in zip(AXIS_NAMES, worst.position, strict=True))
     error = f" (relative error {worst.error:.2g})" if math.isfinite(worst.error) else ""
     lines = [
-        headline(comparison),
+        headline(comparison, rivals),
         f"Worst: {place}: expected {worst.expected:.8g}, found {worst.actual:.8g}{error}",
     ]
     if comparison.mismatches:
@@ -81,11 +85,14 @@ def as_text(comparison: Comparison) -> list[str]:
     counts = {"zero": comparison.zeros, "NaN or infinite": comparison.not_finite}
     if kinds := [f"{count:,} {kind}" for kind, count in counts.items() if count]:
         lines.append(f"Among the wrong values: {', '.join(kinds)}")
+    if rivals:
+        advice = "Use larger inputs or a smaller tolerance."
+        lines.append(f"But {enumeration(rivals, len(rivals))} would match too. {advice}")
     return lines
 
 
 def _indices(name: str, flags: Array) -> str:
-    """Such as "channels 30-33 and 62-65"."""
+    """Describe the flagged indices, as in "channels 30-33 and 62-65"."""
     if flags.all():
         return f"all {name}s"
     runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
@@ -103,26 +110,38 @@ def with_frameworks(convention: Convention) -> str:
     return f"{convention.describe()}{frameworks and f'  [{frameworks}]'}"
 
 
-def explanation(convention: Convention, parameters: Parameters) -> list[str]:
-    values = f"--size {parameters.local_size}" + "".join(
-        f" --{name} {getattr(parameters, name):.9g}" for name in ("alpha", "beta", "bias")
-    )
+def as_flags(convention: Convention, parameters: Parameters) -> str:
+    """Return the flags that make `run` or `compare` compute this."""
+    values = [f"--{name} {getattr(parameters, name):.9g}" for name in ("alpha", "beta", "bias")]
     flags = {
         "--no-cross-channel": convention.region == "spatial",
         "--cross-channel-region VOLUME": convention.region == "volume",
         "--even-window BEHIND": convention.side == "BEHIND",
         f"--layout {convention.layout}": convention.layout != NCHW,
     }
-    cause = (
-        f"Another convention explains it: {with_frameworks(convention)}"
-        if convention.divisor
-        else f"Other parameters explain it: {convention.describe()}"
-    )
-    return [cause, " ".join(["It matches with", values, *(key for key in flags if flags[key])])]
+    return " ".join([f"--size {parameters.local_size}", *values, *filter(flags.get, flags)])
+
+
+def explanation(
+    case: Case, comparison: Comparison, layout: Layout, causes: Iterable[str]
+) -> list[str]:
+    """Say what reproduces a mismatch: another convention, one of `causes`, or other parameters."""
+    suspect = comparison.worst.position
+    with progress_bar("step") as report:
+        if found := explain(case, layout, suspect, report, refit=False):
+            cause = f"Another convention explains it: {with_frameworks(found[0])}"
+            return [cause, f"It matches with {as_flags(*found)}"]
+        for cause in causes:
+            return [f"A known fault explains it: {cause}"]
+        if found := explain(case, layout, suspect, report, refit=True):
+            cause = f"Other parameters explain it: {found[0].describe()}"
+            return [cause, f"It matches with {as_flags(*found)}"]
+    hint = rounding_hint(case.output, case.tolerance)
+    return ["No other convention with this size explains it.", *hint]
 
 
 def rounding_hint(output: Array, tolerance: Tolerance) -> list[str]:
-    """A line if the output seems to have been computed in a smaller type than it was saved in."""
+    """Return a hint if the output seems computed in a smaller type than it was saved in."""
     values = output.flat[:_SAMPLE_ELEMENTS].astype(np.float64)
     values = values[np.isfinite(values) & (values != 0)]
     for name in ("bfloat16", "float16"):

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import ml_dtypes
@@ -52,7 +53,6 @@ def without_the_last_channel_in_any_sum():
     [
         (changed(np.s_[:, -1], 0), ["Where: all images; channel 95; all rows;", "84 zero"]),
         (without_the_last_channel_in_any_sum(), ["; channels 93-94; "]),
-        (divided_by_the_count_at_the_edges(), ["; channels 0-1 and 94-95; "]),
         (in_tiles_without_a_halo(), ["; channels 30-33 and 62-65; "]),
         (
             changed(np.s_[1, 95, 4:], 0),
@@ -69,13 +69,27 @@ def without_the_last_channel_in_any_sum():
         ),
         (changed(np.s_[:, ::2], 1), ["channels 0, 2, 4, 6, 8, 10, 12, 14 and 40 more"]),
     ],
-    ids=["unwritten channel", "dropped channel", "edge divisor", "halo", "tail", "NaN", "many"],
+    ids=["unwritten channel", "dropped channel", "halo", "tail", "NaN", "many"],
 )
 def test_it_shows_where_a_kernel_is_wrong(cli, y, lines):
     code, printed = compare(cli, y)
     assert code == 3
     for line in (*lines, "No other convention"):
         assert line in printed
+
+
+def test_a_divisor_that_shrinks_at_the_edges_is_named(cli):
+    code, printed = compare(cli, divided_by_the_count_at_the_edges())
+    assert (code, "; channels 0-1 and 94-95; " in printed) == (3, True)
+    assert "A known fault explains it: a divisor that shrinks at the edges" in printed
+
+
+def test_a_sum_of_squares_that_overflows_float16_is_named(cli):
+    x = np.clip(20 * X, -250, 250).astype(np.float16)  # each square fits, and some sums do not
+    squares = np.pad(x.astype(float) ** 2, [(0, 0), (2, 2), (0, 0), (0, 0)])
+    overflows = sum(squares[:, at : at + 96] for at in range(5)) > 65504
+    y = np.where(overflows, 0, oracle.lrn(x, 5)).astype(x.dtype)
+    assert compare(cli, y, "--size 5", x)[1].endswith(": squares that overflow FLOAT16\n")
 
 
 def test_json(cli):
@@ -103,11 +117,71 @@ def test_the_default_tolerance_follows_the_type(cli, dtype, rtol):
     assert compare(cli, (y * (1 + 1.3 * rtol)).astype(dtype), f"{FLAGS} --json", x)[0] == 3
 
 
-def test_a_match_that_tests_no_window_says_so(cli):
-    for scale, weak in ((0.01, True), (10, False)):
-        x = X * np.float32(scale)
-        code, printed = compare(cli, oracle.lrn(x, 5), "--size 5", x)
-        assert (code, printed[:6], "do not test the window" in printed) == (0, "Match:", weak)
+@pytest.mark.parametrize(
+    ("x", "size", "options", "rivals"),
+    [
+        (X / 300, 5, {}, ["Alpha 0"]),
+        (X * 10, 5, {}, []),
+        (X / 300, 4, {}, ["Alpha 0", "EvenWindow BEHIND"]),
+        (X / 300, 4, {"even_window": "BEHIND"}, ["Alpha 0", "EvenWindow AHEAD"]),
+        (np.clip(4 * X, -12, 12).astype("f2"), 4, {}, ["EvenWindow BEHIND"]),
+        (X * 0, 5, {}, ["Alpha 0", "an output of zeros"]),
+        (X.astype(float) * 1e-90, 5, {"bias": 0, "beta": 0.25}, ["an output of zeros"]),
+        # No data could tell these from their rivals.
+        (X / 300, 4, {"alpha": 0}, []),
+        (X / 300, 4, {"beta": 0}, []),
+        (X[:, :2] * 10, 4, {}, []),
+        (X[:, :3] / 300, 4, {}, ["Alpha 0", "EvenWindow BEHIND"]),
+    ],
+)
+def test_a_match_needs_data_that_could_have_shown_a_mismatch(cli, x, size, options, rivals):
+    y = oracle.lrn(x, size, **options).astype(x.dtype)
+    flags = f"--size {size}" + "".join(f" --{k.replace('_', '-')} {v}" for k, v in options.items())
+    code, printed = compare(cli, y, flags, x)
+    assert (code, printed.split(":")[0]) == (
+        (4, "The data cannot tell") if rivals else (0, "Match")
+    )
+    assert all(each in printed for each in rivals)
+    same, printed = compare(cli, y, f"{flags} --json", x)
+    assert (same, json.loads(printed).get("cannot_tell", [])) == (code, rivals)
+
+
+def test_a_port_that_does_nothing_does_not_pass(cli):
+    np.save("s.npy", X / 30)
+    assert cli("compare s.npy s.npy --local-size 5")[0] == 4
+
+
+@pytest.mark.parametrize(
+    ("scale", "bias", "words"),
+    [(1e-59, 0, "Match"), (1e-170, 0, "too small"), (1e170, 1, "too large"), (1e-170, 1, "tell")],
+)
+def test_float64_is_judged_rightly_or_refused(cli, scale, bias, words):
+    # With this Beta and no Bias, the result does not depend on the scale.
+    y = X.astype(float) * scale if bias else oracle.lrn(X, 5, alpha=1, beta=0.5, bias=0)
+    flags = f"--size 5 --alpha 1 --beta 0.5 --bias {bias}"
+    assert words in compare(cli, y, flags, X.astype(float) * scale)[1]
+
+
+def test_an_alpha_near_the_limit_is_a_plain_mismatch(cli):
+    assert compare(cli, RIGHT, "--size 5 --alpha 3e38")[0] == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "words"),
+    [
+        ("--only nan", 2, "--only is for a folder"),
+        ("--plot=", 2, "--plot"),
+        ("--plot y.png", 1, "would replace y.png"),
+        ("--plot folder.png", 1, "not a folder"),
+    ],
+)
+def test_a_flag_that_cannot_take_effect_is_refused_before_the_work(cli, flags, code, words):
+    np.save("x.npy", X)
+    RIGHT.tofile("y.png")
+    Path("folder.png").mkdir()
+    found, printed = cli(f"compare x.npy y.png {FLAGS} {flags}")
+    assert (found, words in printed, "Match" in printed) == (code, True, False), printed
+    assert Path("y.png").read_bytes() == RIGHT.tobytes()
 
 
 def test_tolerances(cli):
@@ -116,6 +190,15 @@ def test_tolerances(cli):
     for flag, enough in (("--atol", 0.01), ("--rtol", relative)):
         codes = [compare(cli, y, f"{FLAGS} --json {flag} {enough * k}")[0] for k in (0.98, 1.02)]
         assert codes == [3, 0]
+
+
+def test_a_result_that_a_gpu_would_flush_to_zero_matches(cli):
+    for value, code in ((1e-38, 0), (3e-38, 3)):
+        x = X.copy()
+        x[0, :5, 0, 0] = 0, 0, value, 0, 0
+        y = oracle.lrn(x, 5, alpha=2.5).astype(np.float32)
+        y[0, 2, 0, 0] = 0
+        assert compare(cli, y, "--size 5 --alpha 2.5 --json", x)[0] == code
 
 
 def test_nan_and_overflow_match_only_themselves(cli):
@@ -151,6 +234,26 @@ def test_other_parameters_and_another_layout_are_found(cli):
     assert printed.endswith("--size 5 --alpha 2.5 --beta 0.75 --bias 1.5\n")
     printed = compare(cli, RIGHT.transpose(0, 2, 3, 1), x=X.transpose(0, 2, 3, 1))[1]
     assert printed.endswith("--layout NHWC\n")
+
+
+@pytest.mark.parametrize("layout", ["NCDHW", "NDHWC"])
+def test_a_layout_with_a_depth(cli, layout):
+    def arranged(array, layout):
+        return array.reshape(2, 96, 2, 3, 7).transpose([*map("NCDHW".index, layout)])
+
+    x, flags = arranged(X, layout), f"--size 5 --alpha 0.5 --bias 1.5 --layout {layout}"
+    printed = compare(cli, arranged(RIGHT, layout), flags, x)[1]
+    assert printed.endswith(f"--alpha 2.5 --beta 0.75 --bias 1.5 --layout {layout}\n")
+    for y in (arranged(RIGHT, "NDHWC"), arranged(RIGHT, "NDHWC").ravel()):
+        assert compare(cli, y, f"{FLAGS} --layout {layout} --output-layout NDHWC", x)[0] == 0
+
+
+def test_no_verdict_is_given_on_a_file_that_is_being_written(cli, monkeypatch):
+    monkeypatch.setattr(comparison.Case, "check_range", lambda _: os.utime("y.npy", (0, 0)))
+    assert compare(cli, RIGHT) == (
+        1,
+        "lrn: error: y.npy: the file changed while it was being read\n",
+    )
 
 
 def test_indices_are_in_nchw_order_whatever_the_layouts(cli):
@@ -202,9 +305,9 @@ def test_small_blocks_give_the_same_findings(monkeypatch):
     y[0, 300:320, 1] *= 1.1
     y[0, 599, 2, 3] = 1e3
     case = comparison.Case([x], y, Parameters(5, **STRONG), comparison.Tolerance.of([x]))
-    whole = case.compare(lambda *_: None, with_maps=True)
+    whole = case.compare(with_maps=True)
     monkeypatch.setattr(comparison, "_BLOCK_ELEMENTS", 50)
-    pieces = case.compare(lambda *_: None, with_maps=True)
+    pieces = case.compare(with_maps=True)
     assert (pieces.mismatches, pieces.worst.position) == (81, (0, 599, 2, 3))
     np.testing.assert_equal(vars(pieces), vars(whole))
     assert np.unique(np.nonzero(whole.maps[1, 2] > 0.01)[0]).tolist() == [*range(128, 137), 255]

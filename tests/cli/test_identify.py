@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import ml_dtypes
@@ -27,12 +28,7 @@ def identify_files(cli, arguments):
 
 
 @pytest.mark.parametrize(
-    "flags",
-    [
-        *(pytest.param(each, marks=pytest.mark.slow) for each in ("", "--alpha 0.3")),
-        "--size 4",
-        "--size 4 --alpha 0.3 --beta 0.6 --bias 2",
-    ],
+    "flags", ["", "--alpha 0.3", "--size 4", "--size 4 --alpha 0.3 --beta 0.6 --bias 2"]
 )
 @pytest.mark.parametrize(
     ("size", "options", "fields"),
@@ -95,17 +91,47 @@ def test_it_says_when_the_data_cannot_tell(cli, x, flags):
     assert (code, "Match" in text) == (4, False), text
 
 
-@pytest.mark.slow
 def test_it_says_when_nothing_fits(cli):
-    spoiled = oracle.lrn(X, 5, alpha=1)
-    spoiled[-1, -1, -1, -1] *= 1.01
-    for y in (np.tanh(X), spoiled):
-        code, text, found = identify(cli, X, y, "--size 5")
-        assert (code, "Nothing fits" in text, found) == (3, True, None)
-        assert text.endswith("lrn compare x.npy y.npy --size 5\n")
+    code, text, found = identify(cli, X, np.tanh(X), "--size 5 --layout NCHW")
+    assert (code, "Nothing fits" in text, "fits all but" in text, found) == (3, True, False, None)
+    assert text.endswith("lrn compare x.npy y.npy --size 5 --layout NCHW\n")
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "factor"), [(1, 1.01), (3, np.nan), (5, 1e6), (60, 1e-4), (200, 1.001), (400, 3)]
+)
+def test_bad_elements_do_not_hide_the_convention(cli, count, factor):
+    x = X[:1, :, :9, :10]
+    y = oracle.lrn(x, 5, alpha=0.3, beta=0.6, bias=2).copy()
+    y.flat[np.random.default_rng(count).choice(y.size, count, replace=False)] *= factor
+    code, text, _ = identify(cli, x, y, "--size 5" if count == 1 else "")
+    _, share, convention = text.splitlines()[1].split(maxsplit=2)
+    assert (code, convention.split("  ")[0]) == (3, "NCHW, channels, window 5"), text
+    assert 0 <= 100 * (1 - count / 2160) - float(share.rstrip("%")) < 0.1
+    assert f"all but {count} of 2,160, with --size 5 --alpha 0.3 --beta 0.6 --bias 2\n" in text
+
+
+@pytest.mark.parametrize(("size", "code"), [(21, 0), (22, 3), (99, 0)])
+def test_without_a_size_it_tries_up_to_21_and_the_whole_axis(cli, size, code):
+    x = tensor((1, 40, 4, 5))
+    assert identify(cli, x, oracle.lrn(x, size, alpha=1), "--layout NCHW")[0] == code
+
+
+def test_a_descriptor_must_fit_the_input(cli):
+    y = oracle.lrn(SMALL, 3, alpha=0.5)
+    for sizes, code in (([2, 12, 9, 10], 0), ([2, 10, 12, 9], 3), ([2, 12, 9, 11], 1)):
+        Path("d.json").write_text(json.dumps({"InputTensor": {"Sizes": sizes}, "LocalSize": 9}))
+        assert identify(cli, SMALL, y, "--descriptor d.json --size 3")[0] == code
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows no control character in a name")
+def test_a_files_name_cannot_move_the_cursor(cli):
+    np.save("\x1b[1A.npy", SMALL)
+    np.save("y.npy", -SMALL)
+    code, printed = cli("identify \x1b[1A.npy y.npy")
+    assert (code, "\x1b" in printed, "\\x1b[1A.npy" in printed) == (3, False, True)
+
+
 def test_a_wrong_belief_is_pointed_out(cli):
     code, text, found = identify(cli, X, oracle.lrn(X, 5, alpha=1, bias=2), "--size 5 --bias 1")
     assert (code, "Without your values" in text, found["Bias"]) == (3, True, 2)
@@ -163,7 +189,6 @@ def test_raw_bytes(cli):
         )
 
 
-@pytest.mark.slow
 def test_a_bfloat16_result_fits_by_its_type_or_with_a_tolerance(cli):
     x = SMALL.astype(ml_dtypes.bfloat16)
     y = oracle.lrn(x, 3, alpha=0.5, bias=2).astype(x.dtype)

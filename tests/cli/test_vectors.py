@@ -1,7 +1,8 @@
-"""The conformance suite: right implementations pass it, and wrong ones do not."""
+"""`lrn vectors`: right implementations pass its suite, and wrong ones do not."""
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,8 @@ from service.spec.descriptor import parse_either
 from tests import oracle
 
 
-def written(folder):
-    assert main(["vectors", str(folder)]) == 0
+def written(folder, *flags):
+    assert main(["vectors", str(folder), *flags]) == 0
     return folder
 
 
@@ -38,7 +39,7 @@ def failures(folder, implementation, prefix=""):
         with np.errstate(all="ignore"):
             output = implementation(inputs, parameters).astype(inputs[0].dtype)
         case = Case(inputs, output, parameters, Tolerance.of(inputs))
-        if case.compare(lambda *_: None).mismatches:
+        if case.compare().mismatches:
             yield path.name
 
 
@@ -159,42 +160,79 @@ def test_the_expected_files_hold_the_oracles_results(suite):
         assert np.isfinite(expected).all() != path.name.endswith("-nan")
 
 
-def test_a_seed_gives_the_same_small_suite_and_overwrites_no_other(cli, suite):
-    def contents(folder):
-        return {each.relative_to(folder): each.read_bytes() for each in folder.glob("**/*.*y")}
+def test_the_raw_files_hold_the_same_tensors_in_the_descriptors_order(suite):
+    strides = set()
+    for path in suite.glob("*/descriptor.json"):
+        *inputs, output = (
+            each for each in json.loads(path.read_text()).values() if type(each) is dict
+        )
+        stems = [*["input", "input_gradient"][: len(inputs)], "expected"]
+        for stem, tensor in zip(stems, [*inputs, output], strict=True):
+            packed = np.load(path.with_name(f"{stem}.npy"))
+            raw = np.fromfile(path.with_name(f"{stem}.bin"), packed.dtype)
+            assert packed.flags.c_contiguous
+            assert (
+                raw.nbytes == tensor.get("TotalTensorSizeInBytes", packed.nbytes) >= packed.nbytes
+            )
+            steps = tensor.get("Strides", np.array(packed.strides) // packed.itemsize)
+            places = np.tensordot(steps, np.indices(packed.shape), 1)
+            np.testing.assert_array_equal(raw[places], packed)
+            assert np.isnan(np.delete(raw, places.ravel())).all()
+            strides.add(tuple(tensor.get("Strides", ())))
+    assert len(strides) > 5
 
-    assert cli("vectors same --seed 0")[0] == cli("vectors same")[0] == 0
-    code, printed = cli("vectors same --seed 1")
+
+def contents(folder):
+    return {each.relative_to(folder): each.read_bytes() for each in folder.glob("*/*")}
+
+
+def test_a_seed_gives_the_same_small_cases_and_overwrites_no_other(cli, suite):
+    assert cli("vectors v --only size4 --seed 0")[0] == cli("vectors v --only size4")[0] == 0
+    code, printed = cli("vectors v --only size4 --seed 1")
     assert (code, "choose another folder" in printed) == (1, True)
-    assert contents(Path("same")) == contents(suite)
-    assert 1e6 < sum(map(len, contents(suite).values())) < 5e6
+    whole = contents(suite)
+    assert contents(Path("v")) == {path: whole[path] for path in whole if "size4" in str(path)}
+    assert 1e6 < sum(map(len, whole.values())) < 5e6
 
 
-def test_compare_judges_a_folder(cli, suite):
-    shutil.copytree(suite, "v")
-    for path in Path("v").glob("*/expected.npy"):
-        shutil.copy(path, path.with_name("output.npy"))
-    assert cli("compare v") == (0, "108 passed, 0 failed, 0 missing\n")
-
-    Path("v/forward-float16-channels-size1/output.npy").unlink()
-    assert cli("compare v")[0] == 3
-    Path("v/forward-float16-channels-size2/output.npy").write_text("nothing")
-    for path, inputs, parameters in cases(Path("v")):
-        if path.name.endswith("float32-spatial-size3"):
-            np.save(path / "output.npy", plain(inputs, parameters, "divisor is the area"))
-    code, printed = cli("compare v")
-    assert (code, printed.splitlines()[-1]) == (3, "104 passed, 3 failed, 1 missing")
-    assert printed.count("explains it: NCHW, spatial, window 3, alpha / 9") == 2
-    results = json.loads(cli("compare v --json")[1])["cases"]
-    assert results["forward-float32-spatial-size3"]["mismatches"] > 500
-    assert results["forward-float16-channels-size1"] == {"error": "it has no output.npy"}
+@pytest.mark.parametrize(
+    ("patterns", "count"),
+    [
+        (["forward-float32"], 34),
+        (["forward-*-strided-nhwc*"], 4),
+        (["size1"], 4),  # and not size15
+        (["size1", "forward-float16-channels-size1?"], 5),
+    ],
+)
+def test_only_picks_the_cases_to_write(cli, patterns, count):
+    code, printed = cli(f"vectors v --only {' --only '.join(patterns)}")
+    assert (code, printed.split()[1]) == (0, str(count))
+    model = json.loads(Path("v/dxdispatch.json").read_text())
+    assert sorted(model["dispatchables"]) == [path.name for path, *_ in cases(Path("v"))]
+    assert len(model["dispatchables"]) == count
 
 
-def test_a_float32_case_does_not_pass_in_float16(cli, suite):
-    shutil.copytree(suite / "forward-float32-channels-size3", "case")
-    np.save("case/output.npy", np.load("case/expected.npy").astype(np.float16))
-    code, printed = cli("compare case")
-    assert (code, "looks rounded to float16" in printed) == (3, True), printed
+@pytest.mark.parametrize("flags", ["--only nan --only nothing", "--only=", "--seed -1"])
+def test_a_flag_that_cannot_take_effect_is_refused(cli, flags):
+    assert (cli(f"vectors v {flags}")[0], list(Path().iterdir())) == (2, [])
+
+
+@pytest.mark.parametrize("mishap", ["Ctrl-C", "full disk"])
+def test_an_interruption_never_leaves_half_a_suite(cli, monkeypatch, mishap):
+    write, calls = Path.write_bytes, []
+
+    def interrupted(path, data):
+        calls.append(path)
+        if len(calls) == 9:
+            if mishap == "full disk":
+                raise OSError(28, "No space left on device")
+            signal.raise_signal(signal.SIGINT)
+        return write(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", interrupted)
+    code, _ = cli("vectors v --only nan")
+    left = [each.name for each in Path().iterdir()], len(contents(Path("v")))
+    assert (code, left) == ((130, (["v"], 24)) if mishap == "Ctrl-C" else (1, ([], 0)))
 
 
 def test_the_dxdispatch_model_writes_every_output(cli, suite):
@@ -203,22 +241,25 @@ def test_the_dxdispatch_model_writes_every_output(cli, suite):
     model, buffers = json.loads(Path("v/dxdispatch.json").read_text()), {}
     for name, resource in model["resources"].items():
         values = resource["initialValues"]
-        if "sourcePath" in values:
-            buffers[name] = np.load(Path("v", values["sourcePath"])).ravel()
-        else:
-            dtype = resource["initialValuesDataType"].lower()
+        dtype = resource["initialValuesDataType"].lower()
+        if "sourcePath" not in values:
             buffers[name] = np.full(values["valueCount"], values["value"], dtype)
+        elif (path := Path("v", values["sourcePath"])).suffix == ".npy":
+            buffers[name] = np.load(path).ravel()
+        else:
+            buffers[name] = np.fromfile(path, dtype)
         assert buffers[name].nbytes % 4 == 0  # or padding would be written too
     for command in model["commands"]:
         if command["type"] == "dispatch":
             descriptor = parse_either(model["dispatchables"][command["dispatchable"]])
             *inputs, output = (
-                buffers[command["bindings"][name]].reshape(descriptor.output.sizes)
-                for name in descriptor.tensor_names
+                tensor.view(buffers[command["bindings"][name]])
+                for name, tensor in zip(descriptor.tensor_names, descriptor.tensors, strict=True)
             )
             output[...] = plain(inputs, descriptor.parameters)
+        elif (path := Path("v", command["targetPath"])).suffix == ".npy":
+            np.save(path, buffers[command["resource"]].reshape(command["dimensions"]))
         else:
-            result = buffers[command["resource"]].reshape(command["dimensions"])
-            np.save(Path("v", command["targetPath"]), result)
-    assert cli("compare v") == (0, "108 passed, 0 failed, 0 missing\n")
+            buffers[command["resource"]].tofile(path)
+    assert cli("compare v") == (0, "136 passed, 0 failed, 0 missing\n")
     assert cli("check v/dxdispatch.json --directml")[0] == 0

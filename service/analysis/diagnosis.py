@@ -1,0 +1,86 @@
+"""Sums up a suite's failures: what the cases have in common, and which faults explain them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from service.analysis.suite import has_strides
+from service.spec.arrays import Array
+from service.spec.descriptor import Descriptor
+
+HAVE_STRIDES = "have strides"
+_SMALLEST_TILE = 32
+
+
+class Evidence(NamedTuple):
+    """What one case adds to a diagnosis. It holds no array, so the case's files can be closed."""
+
+    traits: Sequence[str] = ()
+    causes: Sequence[str] = ()  # the faults that reproduce its output, plainest first
+
+
+def traits(descriptor: Descriptor, x: Array) -> list[str]:
+    """Describe a case, in phrases that follow "the cases that"."""
+    given = descriptor.parameters
+    lengths = [x.shape[axis] for axis in given.windowed_axes]
+    largest = max(abs(float(x.min())), abs(float(x.max())))
+    phrases = {
+        HAVE_STRIDES: has_strides(descriptor),
+        "are gradients" if len(descriptor.inputs) > 1 else "are forward": True,
+        f"are {descriptor.output.data_type}": True,
+        "sum across channels" if given.cross_channel else "sum within a channel": True,
+        "have an even window": given.local_size % 2 == 0,
+        "have huge, tiny or NaN inputs": not 1e-2 < largest < 1e3,
+        "have a Beta other than 0.75": given.beta != 0.75,
+        "have a window longer than its axis": given.local_size > min(lengths),
+        f"sum along an axis longer than {_SMALLEST_TILE}": max(lengths) > _SMALLEST_TILE,
+        "have several images": len(x) > 1,
+    }
+    return [phrase for phrase, holds in phrases.items() if holds]
+
+
+def diagnose(failed: Sequence[Evidence], passed: Sequence[Evidence]) -> list[str]:
+    """Return the diagnosis. It is one line, unless several faults share the blame."""
+    summary = in_common(failed, passed, "fail")
+    explained, rest = {}, failed
+    while counts := Counter(cause for each in rest for cause in dict.fromkeys(each.causes)):
+        [(cause, count)] = counts.most_common(1)
+        explained[cause], rest = count, [each for each in rest if cause not in each.causes]
+    # A few cases can fit a fault by chance: an output of zeros looks like an overflow.
+    if len(rest) > len(failed) / 2:
+        share = "most" if explained else "any"
+        return [f"{summary} No known convention or fault explains {share} of them."]
+    if len(explained) == 1 and not rest:
+        return [f"{summary} All are explained by {cause}."]
+    lines = [summary, *(f"{count} explained by {cause}." for cause, count in explained.items())]
+    if rest:
+        shared = " and ".join(_shared_traits(rest, passed)[0])
+        lines.append(f"{len(rest)} not explained{shared and f', which all {shared}'}.")
+    return lines
+
+
+def in_common(cases: Sequence[Evidence], passed: Sequence[Evidence], verb: str) -> str:
+    """Say what sets these cases apart from those that passed."""
+    if not passed:
+        return "No case passes."
+    shared, alike = _shared_traits(cases, passed)
+    if not shared:
+        return f"The cases that {verb} have nothing in common."
+    if not alike:
+        return f"The cases that {' and '.join(shared)} {verb}, and no others."
+    total = len(cases) + alike
+    return f"Only cases that {' and '.join(shared)} {verb}: {len(cases)} of those {total}."
+
+
+def _shared_traits(cases: Sequence[Evidence], passed: Sequence[Evidence]) -> tuple[list[str], int]:
+    """Return the most telling traits that all cases share, and how many passing ones have them."""
+    shared = [trait for trait in cases[0].traits if all(trait in each.traits for each in cases)]
+    chosen = []
+    while shared:
+        best = min(shared, key=lambda trait: sum(trait in each.traits for each in passed))
+        alike = [each for each in passed if best in each.traits]
+        if not passed or len(alike) > len(passed) / 2:  # most cases have it, so it may be chance
+            break
+        chosen.append(best)
+        passed = alike
+    return chosen, len(passed)

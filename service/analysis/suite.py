@@ -1,0 +1,196 @@
+"""A conformance suite for any implementation of DirectML's operator and its gradient."""
+
+import io
+import json
+import zlib
+from collections.abc import Callable, Iterable
+from itertools import product
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from service.analysis import reference
+from service.spec.arrays import Array
+from service.spec.data_types import DIRECTML_TYPES, DataType
+from service.spec.descriptor import Descriptor, LrnDescriptor, LrnGradDescriptor
+from service.spec.parameters import Parameters, scalar_fields
+from service.spec.tensor_descriptor import TensorDescriptor
+
+DESCRIPTOR_FILE = "descriptor.json"
+OUTPUT_FILES = ("output.npy", "output.bin")
+
+# Turns normal random values, about 3 in size, into a case's input. `half` is true for FLOAT16.
+Values = Callable[[Array, bool], Array]
+
+
+def _as_drawn(x: Array, half: bool) -> Array:
+    return x
+
+
+def _after_relu(x: Array, half: bool) -> Array:
+    return np.maximum(20 * x, 0)
+
+
+def _outliers(x: Array, half: bool) -> Array:
+    """Add two huge values. A running sum loses the digits of the values that follow them."""
+    x[:, 1, 1, 1] = x[:, -3, 2, 0] = 6e4 if half else 1e9
+    return x
+
+
+def _huge(x: Array, half: bool) -> Array:
+    """Scale the values until their squares overflow the type. The results still fit."""
+    return (x + np.sign(x)) * (500 if half else 2e19)
+
+
+def _tiny(x: Array, half: bool) -> Array:
+    """Scale the values until their squares underflow the type. The results still fit."""
+    return (x + 2 * np.sign(x)) * (1e-4 if half else 1e-25)
+
+
+def _one_nan(x: Array, half: bool) -> Array:
+    x[0, 2, 1, 1] = np.nan
+    return x
+
+
+class Recipe(NamedTuple):
+    parameters: Parameters
+    # Every element count is even: DxDispatch would write FLOAT16's padding into output.npy.
+    shape: tuple[int, ...] = (2, 13, 5, 7)
+    values: Values = _as_drawn
+    # Of the input, the input gradient and the output. None is packed N, C, H, W.
+    strides: tuple[tuple[int, ...] | None, ...] = (None, None, None)
+
+
+def _strong(size: int, **changes: Any) -> Parameters:
+    """Parameters under which a wrong window shows. With the usual Alpha of 0.0001 it may not."""
+    return Parameters(size, alpha=2.5, beta=0.75, bias=1.5)._replace(**changes)
+
+
+def _spatial(size: int) -> Parameters:
+    return _strong(size, cross_channel=False)
+
+
+def _strided(parameters: Parameters, *strides: tuple[int, ...] | None) -> Recipe:
+    return Recipe(parameters, (2, 7, 5, 6), strides=strides)
+
+
+# Strides for that shape. The padded ones leave gaps after every axis, and the last between columns.
+_NHWC, _WHCN = (210, 1, 42, 7), (1, 2, 14, 70)
+_PADDED = ((320, 44, 8, 1), (290, 1, 56, 9), (500, 70, 13, 2))
+_PLANES = (2, 3, 9, 11)
+_RECIPES = {
+    **{f"channels-size{size}": Recipe(_strong(size)) for size in (1, 2, 3, 4, 5)},
+    "channels-size15": Recipe(_strong(15), (2, 37, 3, 3)),
+    "channels-fewer-than-window": Recipe(_strong(9), (2, 3, 5, 7)),
+    "channels-one": Recipe(_strong(5), (2, 1, 5, 7)),
+    "channels-many": Recipe(_strong(5), (2, 1031, 1, 3)),
+    "channels-large-plane": Recipe(_strong(3), (2, 5, 33, 35)),
+    "channels-alexnet": Recipe(Parameters(5), (1, 96, 7, 7), _after_relu),
+    **{f"channels-beta{beta}": Recipe(_strong(5, beta=beta)) for beta in (0.5, 0.6, 1)},
+    "channels-bias0": Recipe(_strong(5, bias=0)),
+    "channels-outliers": Recipe(_strong(5), (2, 24, 3, 3), _outliers),
+    "channels-overflow": Recipe(Parameters(5), values=_huge),
+    "channels-underflow": Recipe(_strong(5, beta=0.5, bias=0), values=_tiny),
+    "channels-nan": Recipe(_strong(3), values=_one_nan),
+    **{f"spatial-size{size}": Recipe(_spatial(size), _PLANES) for size in (2, 3, 4, 5)},
+    "spatial-smaller-than-window": Recipe(_spatial(7), (2, 3, 2, 3)),
+    "spatial-large-plane": Recipe(_spatial(3), (1, 2, 67, 131)),
+    "spatial-outliers": Recipe(_spatial(3), _PLANES, _outliers),
+    "spatial-overflow": Recipe(Parameters(3, cross_channel=False), _PLANES, _huge),
+    "strided-nhwc": _strided(_strong(5), _NHWC, _NHWC, _NHWC),
+    "strided-nhwc-spatial": _strided(_spatial(3), _NHWC, _NHWC, _NHWC),
+    "strided-padded": _strided(_strong(5), *_PADDED),
+    "strided-padded-spatial": _strided(_spatial(3), *_PADDED),
+    "strided-input": _strided(_strong(3), _WHCN, _NHWC, None),
+    "strided-output": _strided(_strong(3), None, None, _NHWC),
+    "strided-broadcast": _strided(_strong(3), (0, 6, 0, 1), (30, 0, 6, 1), None),
+}
+_DIRECTIONS: dict[str, type[Descriptor]] = {"forward": LrnDescriptor, "gradient": LrnGradDescriptor}
+CASES = {
+    f"{direction}-{data_type.name.lower()}-{label}": (kind, data_type, recipe)
+    for (direction, kind), data_type, (label, recipe) in product(
+        _DIRECTIONS.items(), DIRECTML_TYPES, _RECIPES.items()
+    )
+}
+
+
+def suite(names: Iterable[str], seed: int) -> dict[str, bytes]:
+    """Return every file of a suite of these `CASES`, by its relative path."""
+    files, descriptors = {}, {}
+    for name in names:
+        kind, data_type, recipe = CASES[name]
+        descriptor = descriptors[name] = _descriptor(kind, data_type, recipe)
+        files[f"{name}/{DESCRIPTOR_FILE}"] = _json(descriptor.for_directml())
+        # Seeded by name, so that adding a case changes no other.
+        generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        x, g = generator.standard_normal((2, *recipe.shape))
+        drawn = [recipe.values(3 * x, data_type is DataType.FLOAT16), g]
+        inputs = []
+        for (stem, tensor), values in zip(descriptor.inputs.items(), drawn, strict=False):
+            inputs.append(_add_tensor(files, f"{name}/{stem}", tensor, values))
+        expected, _ = reference.evaluate(inputs, descriptor.parameters)
+        _add_tensor(files, f"{name}/expected", descriptor.output, expected)
+    return files | {"dxdispatch.json": _json(_dxdispatch_model(descriptors))}
+
+
+def has_strides(descriptor: Descriptor) -> bool:
+    return any(tensor.strides for tensor in descriptor.tensors)
+
+
+def _descriptor(kind: type[Descriptor], data_type: DataType, recipe: Recipe) -> Descriptor:
+    *inputs, output = kind.tensor_names
+    fields = scalar_fields(recipe.parameters)
+    for name, strides in [*zip(inputs, recipe.strides, strict=False), (output, recipe.strides[-1])]:
+        fields[name] = {"DataType": data_type.name, "Sizes": recipe.shape, "Strides": strides}
+        if strides:
+            # Never less than a packed tensor, so a kernel that ignores strides does not crash.
+            tensor = TensorDescriptor.model_validate(fields[name])
+            length = max(tensor.accepted_lengths[-1], tensor.packed_bytes)
+            fields[name]["TotalTensorSizeInBytes"] = length
+    return kind.parse(fields)
+
+
+def _add_tensor(
+    files: dict[str, bytes], stem: str, tensor: TensorDescriptor, values: Array
+) -> Array:
+    """Add the tensor as raw bytes and as a packed .npy file. Return the values that those hold."""
+    # NaN in the gaps shows up in the result of a kernel that reads them.
+    buffer = np.full(tensor.length // tensor.dtype.itemsize, np.nan, tensor.dtype)
+    view = tensor.view(buffer)
+    first = tuple(slice(None if stride else 1) for stride in view.strides)
+    view[first] = values[first]  # a stride of 0 repeats the first value
+    file = io.BytesIO()
+    np.save(file, np.ascontiguousarray(view))
+    files |= {f"{stem}.npy": file.getvalue(), f"{stem}.bin": buffer.tobytes()}
+    return view
+
+
+def _dxdispatch_model(descriptors: dict[str, Descriptor]) -> dict[str, Any]:
+    """Build a model that runs every case, and writes its output under the current directory."""
+    resources: dict[str, Any] = {}
+    dispatchables, commands = {}, []
+    for name, descriptor in descriptors.items():
+        suffix = "bin" if has_strides(descriptor) else "npy"
+        *sources, target = (f"{name}/{each}.{suffix}" for each in (*descriptor.inputs, "output"))
+        output = descriptor.output
+        initial: dict[str, Any] = {path: {"sourcePath": path} for path in sources}
+        initial[target] = {"valueCount": output.length // output.dtype.itemsize, "value": 0}
+        for path, values in initial.items():
+            resources[path] = {"initialValuesDataType": output.data_type, "initialValues": values}
+        operator = f"DML_OPERATOR_{get_args(descriptor.operator)[0]}"
+        dispatchables[name] = {"type": operator, "desc": descriptor.for_directml()}
+        bindings = dict(zip(descriptor.tensor_names, [*sources, target], strict=True))
+        commands += [
+            {"type": "dispatch", "dispatchable": name, "bindings": bindings},
+            {
+                "type": "writeFile",
+                "resource": target,
+                "targetPath": target,
+                "dimensions": output.sizes,
+            },
+        ]
+    return {"resources": resources, "dispatchables": dispatchables, "commands": commands}
+
+
+def _json(document: Any) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"

@@ -1,0 +1,265 @@
+"""`lrn compare` on a conformance suite: its verdicts, its diagnosis, and what it reads."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from service.cli import main
+from service.spec.descriptor import parse_either
+from tests.cli.test_vectors import cases, plain, written
+
+HERE = Path(__file__).parent
+CASE = "forward-float32-channels-size3"
+
+posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX file names, links or limits")
+
+
+def answered(*patterns, suffix="npy"):
+    """Write a suite in `v`, with the expected results as its outputs."""
+    written("v", *(f"--only={each}" for each in patterns))
+    for path in Path("v").glob(f"*/expected.{suffix}"):
+        shutil.copy(path, path.with_stem("output"))
+
+
+def summary(cli, line="compare v"):
+    """The exit code, and the lines from the counts on."""
+    code, printed = cli(line)
+    lines = printed.splitlines()
+    return code, lines[next(at for at, each in enumerate(lines) if " passed, " in each) :]
+
+
+@pytest.fixture(scope="module")
+def c_kernel(tmp_path_factory):
+    """A function that runs kernel.c on a whole suite, with a fault, and returns the folder."""
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    folder = written(tmp_path_factory.mktemp("suite"))
+    subprocess.run(["gcc", "-O2", "-o", folder / "kernel", HERE / "kernel.c", "-lm"], check=True)
+    lines = []
+    for path in folder.glob("*/descriptor.json"):
+        descriptor = parse_either(json.loads(path.read_text()))
+        given, output = descriptor.parameters, descriptor.output
+        words = [path.parent.name, int(output.data_type == "FLOAT16"), len(descriptor.inputs)]
+        words += [int(given.cross_channel), *given[:4], *output.sizes]
+        for each in descriptor.tensors:
+            words += [each.length, *(step // each.dtype.itemsize for step in each.byte_strides)]
+        lines.append(" ".join(map(str, words)))
+
+    def run(fault):
+        text = "\n".join(lines)
+        subprocess.run([folder / "kernel", fault], input=text, text=True, cwd=folder, check=True)
+        return folder
+
+    return run
+
+
+def test_a_right_c_kernel_passes(cli, c_kernel):
+    assert cli(f"compare {c_kernel('none')}")[1].endswith("136 passed, 0 failed, 0 missing\n")
+
+
+def test_a_c_kernel_without_strides_is_told_so_and_passes_the_rest(cli, c_kernel):
+    folder = c_kernel("packed-in packed-out")
+    code, [counts, diagnosis] = summary(cli, f"compare {folder}")
+    assert (code, counts) == (3, "108 passed, 28 failed, 0 missing")
+    assert diagnosis == (
+        "Diagnosis: The cases that have strides fail, and no others. "
+        "All are explained by ignored strides: the tensors are taken as packed N, C, H, W."
+    )
+    passing = summary(cli, f"compare {folder} --only forward-float32-channels --only size4")
+    assert passing == (0, ["26 passed, 0 failed, 0 missing"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "phrases"),
+    [
+        ("packed-in", ["have strides fail: 24 of", "by ignored strides of the inputs."]),
+        ("packed-out", ["have strides fail: 20 of", "by ignored strides of the output."]),
+        ("nhwc", ["All are explained by tensors that are taken as N, H, W, C."]),
+        ("behind", ["have an even window fail, and no others", "element behind, as in PyTorch."]),
+        ("edges", ["All are explained by a divisor that shrinks at the edges"]),
+        ("area", ["within a channel fail, and no others", "as in Caffe."]),
+        ("radius undivided", ["All are", "as in TensorFlow; with Alpha left undivided."]),
+        ("half", ["and are FLOAT16 fail", "6 explained by squares that overflow FLOAT16."]),
+        ("float", ["and are FLOAT32 fail", "2 explained by squares that underflow FLOAT32."]),
+        ("tiles", ["an axis longer than 32 fail, and no others. No known"]),
+        ("unmirrored", ["have an even window and are gradients fail, and no others. No known"]),
+        ("one-image", ["have several images fail, and no others. No known"]),
+        (
+            "behind packed-in",
+            ["nothing in common", "24 explained by ignored", "16 explained by an"],
+        ),
+        ("undivided packed-in", ["108 explained by Alpha", "explained, which all have strides."]),
+    ],
+)
+def test_the_diagnosis_names_a_c_kernels_fault(cli, c_kernel, fault, phrases):
+    folder = c_kernel(fault)
+    code, printed = cli(f"compare {folder} --json")
+    diagnosis = json.loads(printed[printed.index("{") :])["diagnosis"]
+    assert code == 3
+    for phrase in phrases:
+        assert phrase in diagnosis
+
+
+@pytest.mark.parametrize(
+    ("bug", "words"),
+    [
+        ("divisor counts the elements", "All are explained by a divisor that shrinks"),
+        ("even window one longer", "All are explained by an even window that is one longer."),
+        ("beta is always 0.75", "The cases that have a Beta other than 0.75 fail, and no others."),
+        ("running sum", "The cases that have huge, tiny or NaN inputs fail, and no others."),
+    ],
+)
+def test_the_diagnosis_of_packed_outputs(cli, bug, words):
+    only = [f"--only=gradient-float32-channels-{each}" for each in ("size4", "beta1", "nan")]
+    for path, inputs, parameters in cases(written(Path("v"), *only)):
+        np.save(path / "output.npy", plain(inputs, parameters, bug))
+    assert words in summary(cli)[1][1]
+
+
+def test_an_output_of_zeros_is_not_blamed_on_overflow(cli):
+    for path, [x, _], _ in cases(written(Path("v"), "--only=gradient-float16-spatial")):
+        np.save(path / "output.npy", np.zeros_like(x))
+    assert summary(cli)[1][1:] == [
+        "Diagnosis: No case passes. No known convention or fault explains most of them."
+    ]
+
+
+def test_a_suite_of_the_first_release_is_judged(cli):
+    """Two cases as release 1.0.0 wrote them. Do not change these files."""
+    shutil.copytree(HERE.parent / "data" / "suite", "v")
+    for bug, code, counts in ((None, 0, "2 passed, 0"), ("no divisor", 3, "0 passed, 2")):
+        for path, inputs, parameters in cases(Path("v")):
+            np.save(path / "output.npy", plain(inputs, parameters, bug))
+        found, lines = summary(cli)
+        assert (found, lines[0]) == (code, f"{counts} failed, 0 missing")
+    assert lines[1].endswith("All are explained by Alpha left undivided.")
+
+
+def test_each_failure_is_described_and_counted(cli):
+    answered("size3")
+    Path("v/forward-float16-channels-size3/output.npy").unlink()
+    Path("v/gradient-float16-channels-size3/output.npy").write_text("nothing")
+    for path, inputs, parameters in cases(Path("v"), "*float32-spatial"):
+        np.save(path / "output.npy", plain(inputs, parameters, "divisor is the area"))
+    code, printed = cli("compare v")
+    assert (code, "\n4 passed, 3 failed, 1 missing\nDiagnosis: " in printed) == (3, True)
+    assert printed.count("explains it: NCHW, spatial, window 3, alpha / 9") == 2
+    results = json.loads(cli("compare v --json")[1])["cases"]
+    assert results["forward-float32-spatial-size3"]["mismatches"] > 500
+    missing = {"error": "it has no output.npy or output.bin"}
+    assert results["forward-float16-channels-size3"] == missing
+
+
+def test_a_forward_only_port_passes_with_only(cli):
+    answered("size3")
+    for path in Path("v").glob("gradient*/output.npy"):
+        path.unlink()
+    code, lines = summary(cli)
+    assert (code, lines[0]) == (3, "4 passed, 0 failed, 4 missing")
+    assert "are gradients lack an output, and no others. --only" in lines[1]
+    assert cli("compare v --only forward") == (0, "4 passed, 0 failed, 0 missing\n")
+    assert cli("compare v --only forward --only backward")[0] == 2
+
+
+@pytest.mark.parametrize(("suffix", "untested"), [("npy", True), ("bin", False)])
+def test_a_packed_output_passes_a_strided_case_and_is_said_not_to_test_it(cli, suffix, untested):
+    answered("strided-padded", suffix=suffix)
+    code, printed = cli("compare v")
+    assert (code, "Strides were not tested in 8 cases" in printed) == (0, untested)
+
+
+@pytest.mark.parametrize("stale", ["npy", "bin"])
+def test_of_two_outputs_both_must_match(cli, stale):
+    answered(CASE)
+    answered(CASE, suffix="bin")
+    assert cli("compare v")[0] == 0
+    shutil.copy(f"v/{CASE}/input.{stale}", f"v/{CASE}/output.{stale}")
+    code, printed = cli("compare v --json")
+    assert (code, json.loads(printed)["cases"][CASE]["output"]) == (3, f"output.{stale}")
+
+
+def test_a_float32_case_does_not_pass_in_float16_without_a_tolerance(cli):
+    answered(CASE)
+    np.save(f"v/{CASE}/output.npy", np.load(f"v/{CASE}/expected.npy").astype(np.float16))
+    code, printed = cli(f"compare v/{CASE}")
+    assert (code, "looks rounded to float16" in printed) == (3, True), printed
+    assert cli("compare v --rtol 5e-3")[0] == cli("compare v --atol 5e-3")[0] == 0
+
+
+@pytest.mark.slow
+def test_one_case_is_plotted(cli):
+    answered("forward-float32-*-size3")
+    assert cli("compare v --plot p.svg")[0] == 2
+    assert cli(f"compare v/{CASE} --plot p.svg")[0] == 0
+    assert "Match: all 910 elements" in Path("p.svg").read_text("utf-8")
+    assert cli("compare v --only spatial --plot p.pdf")[0] == 0
+    assert Path("p.pdf").read_bytes().startswith(b"%PDF")
+    Path(f"v/{CASE}/output.npy").unlink()
+    assert (cli(f"compare v/{CASE} --plot q.svg")[0], Path("q.svg").exists()) == (1, False)
+
+
+@posix
+def test_a_cases_name_cannot_move_the_cursor(capsys, tmp_path):
+    folder = (written(tmp_path, f"--only={CASE}") / CASE).rename(tmp_path / "a\x1b[2K\rPASS\nb")
+    for _ in ("missing", "unreadable"):
+        assert main(["compare", str(tmp_path)]) == 3
+        printed = capsys.readouterr().out
+        assert r"a\x1b[2K\rPASS\nb" in printed
+        assert all(line.isprintable() and line != "b" for line in printed.split("\n"))
+        (folder / "output.npy").write_text("nothing")
+
+
+@posix
+def test_a_cases_name_cannot_lead_outside_the_suite(cli):
+    answered(CASE)
+    Path("w/out.npz:case").mkdir(parents=True)
+    Path("w/link").symlink_to(f"../v/{CASE}")
+    # As FILE:NAME, this case's missing input would be a tensor in the archive.
+    np.savez("v/x.npz", **{"case/input.npy": np.load(f"v/{CASE}/input.npy")})
+    Path("w/out.npz").symlink_to("../v/x.npz")
+    for name in ("descriptor.json", "output.npy"):
+        shutil.copy(f"v/{CASE}/{name}", "w/out.npz:case")
+    printed = cli("compare w --json")[1]
+    results = json.loads(printed[printed.index("{") :])["cases"]
+    assert "outside the suite" in results["link"]["error"]
+    assert "No such file" in results["out.npz:case"]["error"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"InputTensor": {"Sizes": [2**15] * 4, "Strides": [0] * 4}, "OutputTensor": {}},
+        {"OutputTensor": {"TotalTensorSizeInBytes": 2**60, "Strides": [2**32 - 1, 35, 7, 1]}},
+        {"InputTensor": {"Sizes": [2, 13, 5, 7], "Strides": [2**32 - 1] * 4}, "Bias": 9},
+        {"LocalSize": 2**32 - 1},
+    ],
+)
+def test_a_descriptors_claims_cost_nothing(cli, fields):
+    answered(CASE, suffix="bin")
+    path = Path("v", CASE, "descriptor.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    code, lines = summary(cli)
+    assert (code, lines[0]) == (3, "0 passed, 1 failed, 0 missing")
+
+
+@posix
+def test_no_file_of_a_judged_case_stays_open(cli):
+    import resource
+
+    import psutil
+
+    for path in written(Path("v"), "--only=strided").glob("*/expected.bin"):
+        path.with_stem("output").write_bytes(path.read_bytes()[::-1])
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 20, limits[1]))
+    try:
+        printed = cli("compare v --json")[1]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert printed.count('"mismatches"') == 28
