@@ -88,7 +88,7 @@ class Engine:
         # Beside a GPU, the fallback keeps the small tensors until a faster CPU back end is warm.
         if not (backend.on_gpu and name == "auto"):
             self.small_backend = backend
-        self.regions.set_gpu(backend.on_gpu)
+        self.regions.set_backend(backend)
         self.warm = True
         self.workers.mark_warm()
         _logger.info(
@@ -171,6 +171,7 @@ class Engine:
                 with suppress(Empty):
                     self._chores.get(timeout=seconds)()
             self.buffers.trim(math.inf, _IDLE_BUFFER_SECONDS)
+            self.regions.remove_abandoned()
             try:
                 self.backend.check_health()
             except BackendUnavailableError as error:

@@ -3,6 +3,7 @@
 A request keeps its regions alive, so unregistering one takes effect only after that request.
 """
 
+import asyncio
 import mmap
 import os
 import stat
@@ -12,6 +13,7 @@ from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from service import shared_files
 from service.core.settings import Settings
 from service.errors import (
     BackendUnavailableError,
@@ -22,24 +24,30 @@ from service.errors import (
     NotFoundError,
     safe_repr,
 )
+from service.kernels.backend import Backend
+from service.machine import file_budget
 from service.spec.arrays import Array
 from service.spec.tensor_descriptor import TensorDescriptor
-from service.wire import SHARED_FOLDER
 
 MAX_REGIONS = 1024
 # Python's semaphores and NVIDIA's driver keep files there, some of them this server's.
 _RESERVED_PREFIXES = (".", "sem.", "cuda.shm.")
+_POLL_SECONDS = 0.005
 
 
 class Region:
     """`size` bytes from `start` of an object: a file in /dev/shm, or an allocation on the GPU."""
 
     on_gpu: bool
+    made_by_sdk = False  # if so, its maker holds a lock on its file
 
     def __init__(self, identity: Hashable, start: int, size: int, status: dict[str, Any]) -> None:
         self.identity, self.start, self.size, self.status = identity, start, size, status
         self.pinned = False
         self.cleanup = ExitStack()  # runs once nothing refers to the region
+
+    def is_abandoned(self) -> bool:
+        return False
 
     def view(self, name: str, tensor: TensorDescriptor, offset: int) -> Array:
         raise NotImplementedError
@@ -52,52 +60,68 @@ class SystemRegion(Region):
         file_name = key.lstrip("/")
         if "/" in file_name or "\0" in file_name or file_name.startswith(_RESERVED_PREFIXES):
             raise InvalidDescriptorError(
-                f"key: expected the name of a caller's file in {SHARED_FOLDER}, with no folder; "
-                f"found {safe_repr(key)}"
+                f"key: expected the name of a caller's file in {shared_files.FOLDER}, with no "
+                f"folder; found {safe_repr(key)}"
             )
-        try:
-            identity, self._mapping = _map_file(file_name, offset, size)
-        except OSError as error:
-            raise InvalidDescriptorError(
-                f"key: cannot map {safe_repr(key)}: {error.strerror}; the server must be the "
-                f"caller's user, and see the caller's {SHARED_FOLDER}"
-            ) from None
-        super().__init__(identity, offset, size, {"key": key, "offset": offset, "byte_size": size})
-        self.memory = memoryview(self._mapping)[-size:]
+        self._path = os.fspath(shared_files.FOLDER / file_name)
+        with ExitStack() as opened:
+            try:
+                self._file = os.open(self._path, shared_files.OPEN_FLAGS)
+                opened.callback(os.close, self._file)
+                self._found = found = os.fstat(self._file)
+                self._mapping = _map_file(self._file, found, key, offset, size)
+            except OSError as error:
+                raise InvalidDescriptorError(
+                    f"key: cannot map {safe_repr(key)}: {error.strerror}; the server must be the "
+                    f"caller's user, and see the caller's {shared_files.FOLDER}"
+                ) from None
+            status = {"key": key, "offset": offset, "byte_size": size}
+            super().__init__((found.st_dev, found.st_ino), offset, size, status)
+            self.memory = memoryview(self._mapping)[-size:]
+            self.made_by_sdk = file_name.startswith(shared_files.PREFIX)
+            if self.made_by_sdk:  # its lock is tried through this descriptor
+                self.cleanup.push(opened.pop_all())
+
+    def is_abandoned(self) -> bool:
+        return self.made_by_sdk and shared_files.is_abandoned(self._file)
 
     def view(self, name: str, tensor: TensorDescriptor, offset: int) -> Array:
+        try:
+            found = os.lstat(self._path)
+        except FileNotFoundError:  # the caller can still use a file that it has unlinked
+            length = self._mapping.size()
+        else:
+            if not os.path.samestat(found, self._found):
+                raise ConflictError(
+                    f"{name}: the region's key now leads to another file; "
+                    "unregister the region, and register it again"
+                )
+            length = found.st_size
         # Touching a mapping beyond the end of its file would kill the process.
-        if (length := self._mapping.size()) < self.start + self.size:
+        if length < self.start + self.size:
             raise InvalidTensorError(f"{name}: the region's file has shrunk to {length} bytes")
         return tensor.view(self.memory[offset:])
 
 
-def _map_file(file_name: str, offset: int, size: int) -> tuple[Hashable, mmap.mmap]:
-    file = os.open(SHARED_FOLDER / file_name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        found = os.fstat(file)
-        if not stat.S_ISREG(found.st_mode):
-            raise InvalidDescriptorError(f"key: {safe_repr(file_name)} is not a regular file")
-        if offset + size > found.st_size:
-            raise InvalidDescriptorError(
-                f"byte_size: {size} bytes at offset {offset} pass the end of the file, "
-                f"which has {found.st_size}"
-            )
-        # Writing to a hole in a file would kill the process if the file system were full.
-        os.posix_fallocate(file, offset, size)
-        lead = offset % mmap.ALLOCATIONGRANULARITY
-        return (found.st_dev, found.st_ino), mmap.mmap(file, lead + size, offset=offset - lead)
-    finally:
-        os.close(file)
+def _map_file(file: int, found: os.stat_result, key: str, offset: int, size: int) -> mmap.mmap:
+    if not stat.S_ISREG(found.st_mode):
+        raise InvalidDescriptorError(f"key: {safe_repr(key)} is not a regular file")
+    if offset + size > found.st_size:
+        raise InvalidDescriptorError(
+            f"byte_size: {size} bytes at offset {offset} pass the end of the file, "
+            f"which has {found.st_size}"
+        )
+    # Writing to a hole in a file would kill the process if the file system were full.
+    os.posix_fallocate(file, offset, size)
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    return mmap.mmap(file, lead + size, offset=offset - lead)
 
 
 class CudaRegion(Region):
     on_gpu = True
 
-    def __init__(self, handle: bytes, device_id: int, size: int) -> None:
-        from service.kernels.cuda.sharing import ImportedMemory
-
-        self._memory = memory = ImportedMemory(handle, device_id, size)
+    def __init__(self, backend: Backend, handle: bytes, device_id: int, size: int) -> None:
+        self._memory = memory = backend.import_memory(handle, device_id, size)
         super().__init__(memory.address, 0, size, {"device_id": device_id, "byte_size": size})
         self.cleanup.callback(memory.close)
 
@@ -136,42 +160,81 @@ class Regions:
         self._settings, self._run_later = settings, run_later
         self._by_name: dict[str, Region] = {}
         self._registering = threading.Lock()
-        self._has_gpu: bool | None = None  # not known until the back end is warm
+        # The SDK's regions that are registered, or that a request still uses, with their names.
+        self._in_use: list[tuple[str, weakref.ref[Region]]] = []
+        self._backend: Backend | None = None  # not known until it is warm
+        self.remove_abandoned()
 
-    def set_gpu(self, has_gpu: bool) -> None:
+    def set_backend(self, backend: Backend) -> None:
         with self._registering:
-            self._has_gpu = has_gpu
+            self._backend = backend
             for region in self._all():
                 self._pin(region)
 
-    def check_gpu(self) -> None:
-        if self._has_gpu is None:
+    def backend(self) -> Backend:
+        if self._backend is None:
             raise BackendUnavailableError("the back end is still starting; wait until it is ready")
-        if not self._has_gpu:
-            raise InvalidDescriptorError("a CUDA region needs the cuda back end; see /info")
+        return self._backend
 
     def register(self, name: str, size: int, open_region: Callable[[], Region]) -> None:
         """Mapping and pinning take milliseconds, so keep this off the event loop."""
         with self._registering:
             if name in self._by_name:
                 raise ConflictError(f"region {safe_repr(name)} is registered already")
-            if len(self._by_name) >= MAX_REGIONS:
-                raise LimitExceededError(f"{MAX_REGIONS} regions are registered, the most allowed")
-            free = self._settings.shared_memory_bytes - sum(each.size for each in self._all())
-            if size > free:
-                raise LimitExceededError(
-                    f"byte_size: {free} bytes are left of LRN_SHARED_MEMORY_BYTES, found {size}"
-                )
+            if self._lack_of_room(size):
+                self._drop_abandoned()
+            if reason := self._lack_of_room(size):
+                raise LimitExceededError(reason)
             region = open_region()
             # Letting go of GPU or pinned memory waits for the GPU, so another thread does it.
             weakref.finalize(region, self._run_later, region.cleanup.close).atexit = False
             self._pin(region)
+            if region.made_by_sdk:
+                alive = [(each, used) for each, used in self._in_use if used()]
+                self._in_use = [*alive, (name, weakref.ref(region))]
             self._by_name[name] = region
 
     def unregister(self, on_gpu: bool, name: str | None) -> None:
-        """Without a name, all regions of that kind go."""
+        """Remove a region, or without a name all regions of that kind."""
         for each in self._named(on_gpu, name):
-            del self._by_name[each]
+            self._by_name.pop(each, None)
+
+    async def wait_until_unused(self, name: str | None) -> None:
+        """Wait for the requests that still use an unregistered region of the SDK's.
+
+        That is how the SDK makes sure that a request whose reply it has lost has stopped writing.
+        """
+        earlier = [
+            used
+            for each, used in self._in_use
+            if each == name and used() is not self._by_name.get(each)
+        ]
+        while any(used() for used in earlier):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def remove_abandoned(self) -> None:
+        """End the SDK's regions that nobody holds any more, and remove the files that are left."""
+        if self._settings.shared_memory:
+            self._drop_abandoned()
+            shared_files.remove_abandoned()
+
+    def _drop_abandoned(self) -> None:
+        for name, region in self._by_name.copy().items():
+            if region.is_abandoned():
+                self._by_name.pop(name, None)
+
+    def _lack_of_room(self, size: int) -> str | None:
+        """The reason why one more region does not fit, if there is one."""
+        regions = self._all()
+        if len(regions) >= MAX_REGIONS:
+            return f"{MAX_REGIONS} regions are registered, the most allowed"
+        # A mapping holds one open file, and the SDK's lock is watched through a second.
+        if sum(1 + each.made_by_sdk for each in regions) >= file_budget().regions:
+            return f"{len(regions)} regions are registered; raise the limit on open files for more"
+        free = self._settings.shared_memory_bytes - sum(each.size for each in regions)
+        if size > free:
+            return f"byte_size: {free} bytes are left of LRN_SHARED_MEMORY_BYTES, found {size}"
+        return None
 
     def status(self, on_gpu: bool, name: str | None) -> list[dict[str, Any]]:
         regions = self._named(on_gpu, name)
@@ -209,9 +272,7 @@ class Regions:
         """The GPU reads pinned memory about seven times as fast. The budget caps how much."""
         pinned = sum(each.size for each in self._all() if each.pinned)
         fits = pinned + region.size <= self._settings.memory_budget_bytes
-        if self._has_gpu and fits and isinstance(region, SystemRegion):
-            from service.kernels.cuda import sharing
-
-            if sharing.pin(region.memory):
-                region.cleanup.callback(sharing.unpin, region.memory)
-                region.pinned = True
+        backend = self._backend
+        if backend and fits and isinstance(region, SystemRegion) and backend.pin(region.memory):
+            region.cleanup.callback(backend.unpin, region.memory)
+            region.pinned = True

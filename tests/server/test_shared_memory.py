@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import product
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -18,7 +20,7 @@ from tests.regions import FOLDER, new_name, register, registered, shared_file
 from tests.requests import SCALARS, assert_problem, descriptor
 from tests.samples import STRONG, tensor
 from tests.server.faults import FAULTY
-from tests.servers import ROOT, running_server, wait_until
+from tests.servers import LRN, ROOT, running_server, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 kinds = pytest.mark.parametrize("kind", ["system", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -291,6 +293,33 @@ def test_a_file_that_has_shrunk_is_refused(strict):
         assert_problem(post(strict, input=region.at(8192)), 422, "shrunk to 10")
 
 
+def test_a_key_that_leads_to_another_file_is_refused(strict):
+    with registered(strict, 2 * X.nbytes) as region:
+        path = FOLDER / region.body["key"]
+        places = {"input": region.write(0, X), "output": region.at(X.nbytes)}
+        path.unlink()
+        succeeded(post(strict, **places))
+        oracle.check(region.array(X.nbytes, X), X, 3, **STRONG)
+        path.write_bytes(bytes(2 * X.nbytes))
+        assert_problem(post(strict, **places), 409, "another file")
+
+
+@pytest.mark.slow
+def test_regions_leave_open_files_for_connections():
+    command = ("sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *LRN, "serve")
+    with (
+        running_server(command, backend="numpy", shared_memory=True) as server,
+        shared_file(8) as (path, _),
+        ExitStack() as stack,
+    ):
+        for number in range(256):
+            reply = register(server, f"r{number}", key=path.name, byte_size=8)
+        assert_refused(reply, 413, "open files")
+        for _ in range(50):
+            stack.enter_context(server.connect())
+        assert httpx.get(f"{server.url}/health/ready", trust_env=False).status_code == 200
+
+
 @pytest.mark.slow
 def test_regions_are_capped_and_nothing_leaks(strict):
     process = psutil.Process(strict.process.pid)
@@ -368,6 +397,7 @@ def test_auto_takes_the_gpu_for_regions_within_the_pinned_cap():
         registered(server, 2 * x.nbytes) as pinned,
         registered(server, 2 * x.nbytes) as beyond,
     ):
+        server.wait_until_compiled()
         for region, backend in ((pinned, "cuda"), (beyond, "numba")):
             response = post(server, x, input=region.write(0, x), output=region.at(x.nbytes))
             assert response.headers["LRN-Backend"] == backend

@@ -1,0 +1,85 @@
+"""The SDK's files in /dev/shm: how they are made, and how a server sees that they are abandoned.
+
+The SDK holds a shared lock on each file. The lock belongs to the mapping, so it ends with the last
+process that has the array, however that process dies. No process ids are involved, so this works
+between containers too. Other callers hold no lock, which is why only `PREFIX` is judged this way.
+"""
+
+import mmap
+import os
+import secrets
+import stat
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+if sys.platform != "win32":
+    import fcntl
+
+FOLDER = Path("/dev/shm")
+PREFIX = "lrn-sdk-"
+
+# A link could lead to any file of the server's user, and opening a pipe could block.
+OPEN_FLAGS = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+def create(size: int) -> tuple[Path, os.stat_result, mmap.mmap]:
+    """Make a locked file of zeros. Returns its path, its identity and its mapping."""
+    path = FOLDER / f"{PREFIX}{secrets.token_hex(16)}"
+    draft = path.with_name(f".{path.name}")
+    file = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        draft.rename(path)
+        # Take the memory now. In a full file system, a later write would crash the process.
+        os.posix_fallocate(file, 0, size)
+        return path, os.fstat(file), mmap.mmap(file, size)
+    except FileNotFoundError:  # a server removed the draft before it was locked
+        return create(size)
+    except BaseException as error:
+        draft.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            raise OSError(error.errno, f"{error.strerror}, for {size} bytes", FOLDER) from None
+        raise
+    finally:
+        os.close(file)
+
+
+def release(path: Path) -> None:
+    """Remove a file. Its mode tells the server so, since a forked child may still hold the lock."""
+    with suppress(FileNotFoundError):
+        path.chmod(0)
+        path.unlink()
+
+
+def is_abandoned(file: int) -> bool:
+    """Whether an open file was released by its maker, or has outlived all who mapped it."""
+    if not stat.S_IMODE(os.fstat(file).st_mode):
+        return True
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    fcntl.flock(file, fcntl.LOCK_UN)
+    return True
+
+
+def remove_abandoned() -> None:
+    """Remove the files, and the drafts, that dead processes have left."""
+    for path in FOLDER.glob(f"*{PREFIX}*"):
+        if path.name.removeprefix(".").startswith(PREFIX):
+            with suppress(OSError):  # it has gone, or is another user's
+                _remove_if_abandoned(path)
+
+
+def _remove_if_abandoned(path: Path) -> None:
+    if not stat.S_IMODE(path.lstat().st_mode):  # its maker died while releasing it
+        path.unlink()
+        return
+    file = os.open(path, OPEN_FLAGS)
+    try:
+        if is_abandoned(file):
+            path.unlink()
+    finally:
+        os.close(file)
