@@ -4,9 +4,9 @@ This module is the SDK. `service.kernels` computes in process, `service.presets`
 frameworks' arguments, `service.errors` has the exceptions, and `service.api` makes the app.
 """
 
-from service import errors, presets
-from service.client import AsyncClient, Client
-from service.errors import LrnError
-from service.version import __version__
+from . import errors, presets
+from .client import AsyncClient, Client
+from .errors import LrnError
+from .version import __version__
 
 __all__ = ["AsyncClient", "Client", "LrnError", "__version__", "errors", "presets"]

@@ -2,12 +2,34 @@
 
 from typing import ClassVar
 
+__all__ = [
+    "BackendUnavailableError",
+    "ConflictError",
+    "ConnectionFailedError",
+    "ForbiddenError",
+    "GpuOutOfMemoryError",
+    "InvalidDescriptorError",
+    "InvalidSettingError",
+    "InvalidTensorError",
+    "LimitExceededError",
+    "LrnError",
+    "MalformedRequestError",
+    "MethodNotAllowedError",
+    "NotFoundError",
+    "OverloadedError",
+    "UnauthorizedError",
+    "UnsupportedMediaError",
+    "UploadTimeoutError",
+]
+
 
 class LrnError(Exception):
     """Base of every error that this package raises on purpose."""
 
     code: ClassVar[str] = "internal_error"
     status: ClassVar[int] = 500
+    request_id: str | None = None
+    """The reply's X-Request-ID, by which the server's log knows the request."""
 
     def __init__(self, detail: str) -> None:
         super().__init__(detail)
@@ -29,7 +51,7 @@ class UnauthorizedError(LrnError):
 
 
 class ForbiddenError(LrnError):
-    """Shared memory is off, or not open to the calling page."""
+    """Shared memory is off, or not open to the calling user or page."""
 
     code = "forbidden"
     status = 403
@@ -57,7 +79,7 @@ class UploadTimeoutError(LrnError):
 
 
 class ConflictError(LrnError):
-    """The region's name is in use."""
+    """The region's name is in use, or its key now leads to another file."""
 
     code = "conflict"
     status = 409
@@ -115,6 +137,12 @@ class ConnectionFailedError(LrnError, ConnectionError):
     """The SDK got no complete reply. The server never sends this."""
 
     code = "connection_failed"
+
+
+class InvalidSettingError(LrnError, ValueError):
+    """A client cannot work with its arguments or its environment. The server never sends this."""
+
+    code = "invalid_setting"
 
 
 SERVER_ERRORS: tuple[type[LrnError], ...] = (

@@ -1,6 +1,6 @@
-"""The SDK: a synchronous and an asynchronous shell over the same calls."""
+"""The SDK. `base` has the life of a call, and the two clients add only their way of waiting."""
 
-from service.client.asynchronous import AsyncClient
-from service.client.synchronous import Client
+from .asynchronous import AsyncClient
+from .synchronous import Client
 
 __all__ = ["AsyncClient", "Client"]

@@ -1,48 +1,57 @@
 """The client for asyncio."""
 
 import asyncio
-import itertools
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import suppress
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
+import anyio
 import httpx
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
-from service.client.base import UNREGISTER_SECONDS, BaseClient, error_in, validation_call
-from service.client.batch import Batch, Progress, halves
-from service.client.calls import Call, Encoding, Part
-from service.client.shared import Shape
-from service.errors import ConflictError, LimitExceededError, LrnError, NotFoundError
-from service.spec.arrays import Array
-from service.spec.parameters import Options
+from ..spec.arrays import Array
+from ..spec.parameters import Options
+from .base import ALL_BUSY, ArrayT, BaseClient, Work
+from .batch import Batch, Progress
+from .call import Call, Exchange
+from .connections import Pool
+from .messages import Encoding, Message
+from .shared import Shape
 
 
 class AsyncClient(BaseClient[httpx.AsyncClient]):
-    """`Client`, with each method awaited. Tasks may share one."""
+    """`Client`, with each method awaited. Tasks may share one, and any call may be cancelled.
 
-    _http_class, _transport_class = httpx.AsyncClient, httpx.AsyncHTTPTransport
+    Example:
+        async with AsyncClient("http://127.0.0.1:8000") as client:
+            y = await client.lrn(x, local_size=5)
+    """
+
+    _http_class, _semaphore_class = httpx.AsyncClient, asyncio.Semaphore
 
     async def lrn(
         self,
-        x: Array,
+        x: ArrayT,
         local_size: int,
         *,
         encoding: Encoding = "binary",
         out: Array | None = None,
         progress: Progress | None = None,
         **options: Unpack[Options],
-    ) -> Array:
-        """See `Client.lrn`."""
-        return await self._run(
-            Batch([x], local_size, encoding, out, progress, options, self._shared)
-        )
+    ) -> ArrayT:
+        """Normalise a NumPy array or a CPU PyTorch tensor, as `Client.lrn` does.
+
+        Example:
+            ys = await asyncio.gather(*(client.lrn(x, local_size=5) for x in xs))
+        """
+        batch = Batch([x], local_size, encoding, out, progress, options, self._shared)
+        return cast(ArrayT, await self._compute(batch))
 
     async def lrn_grad(
         self,
-        x: Array,
+        x: ArrayT,
         g: Array,
         local_size: int,
         *,
@@ -50,32 +59,46 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
         out: Array | None = None,
         progress: Progress | None = None,
         **options: Unpack[Options],
-    ) -> Array:
-        """The gradient with respect to `x`, given the gradient `g` of `lrn`'s result."""
-        return await self._run(
-            Batch([x, g], local_size, encoding, out, progress, options, self._shared)
-        )
+    ) -> ArrayT:
+        """Return the gradient with respect to `x`, given the gradient `g` of `lrn`'s result.
 
-    async def shared_array(self, shape: Shape, dtype: DTypeLike = np.float32) -> Array:
-        """See `Client.shared_array`."""
-        await self._unregister_dead()
-        name, array = await asyncio.to_thread(self._shared.create, shape, dtype)
-        await self._register(name)
-        self._shared.on_death = partial(self._clean_soon, asyncio.get_running_loop())
-        return array
+        Example:
+            dx = await client.lrn_grad(x, g, local_size=5)
+        """
+        batch = Batch([x, g], local_size, encoding, out, progress, options, self._shared)
+        return cast(ArrayT, await self._compute(batch))
+
+    async def shared_array(self, shape: Shape, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """Return a zeroed array that a server with --shared-memory reads and writes in place.
+
+        Example:
+            x = await client.shared_array((32, 96, 55, 55))
+        """
+        await self._unregister_released()
+        return await self._share(*await asyncio.to_thread(self._shared.create, shape, dtype))
 
     async def info(self) -> dict[str, Any]:
-        """The server's version, back end and limits."""
-        return dict(await self._send(Call("GET", "info")))
+        """Return the server's version, back end and limits.
+
+        Example:
+            (await client.info())["limits"]
+        """
+        return await self._ask(Message("GET", "info"))
 
     async def validate(self, descriptor: Mapping[str, Any]) -> dict[str, Any]:
-        """The descriptor normalised, with the byte lengths that it implies."""
-        return dict(await self._send(validation_call(descriptor)))
+        """Return the descriptor normalised, with the byte lengths that it implies.
+
+        Example:
+            await client.validate({"InputTensor": {"Sizes": [1, 3, 8, 8]}, "LocalSize": 5})
+        """
+        return await self._ask(Message("POST", "lrn/validate", descriptor))
 
     async def aclose(self) -> None:
-        self._shared.release_all()
-        await asyncio.gather(*self._cleaners, self._unregister_dead())
-        await self._http.aclose()
+        """Close the connections and end the regions. Shared arrays stay readable."""
+        await self._close()
+        pool = self._pools.find(self._loop())
+        if pool and (stopping := [task for task, it in pool.tasks.items() if it.cancel_called]):
+            await asyncio.wait(stopping)
 
     async def __aenter__(self) -> Self:
         return self
@@ -83,99 +106,85 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _run(self, batch: Batch) -> Array:
-        if self._limits is None and batch.may_need_splitting:
-            with suppress(NotFoundError):  # a proxy may hide the route
-                self._limits = (await self.info()).get("limits")
-        spans = batch.spans(self._limits or {}, self._concurrency)
-        remaining = iter(spans)
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
 
-        async def send_remaining() -> None:
-            for span in remaining:
-                await self._send_span(batch, span)
+    async def _sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
 
+    async def _run(self, call: Call, work: Work, workers: int = 1, shield: bool = False) -> None:
+        # httpx cleans up after anyio's cancellation, but not always after asyncio's. So the work
+        # runs in tasks that the caller's cancellation does not reach, and a scope stops each one.
+        async def scoped(scope: anyio.CancelScope) -> None:
+            with scope:
+                await work(call)
+
+        running = self._pools.get(self._loop()).tasks
+        scopes = [anyio.CancelScope() for _ in range(workers)]
+        tasks = {asyncio.create_task(scoped(scope)): scope for scope in scopes}
+        running |= tasks
+        for task in tasks:
+            task.add_done_callback(partial(_forget, running))
         try:
-            async with asyncio.TaskGroup() as group:
-                for _ in spans[: self._concurrency]:
-                    group.create_task(send_remaining())
-        except ExceptionGroup as failures:
-            first = failures.exceptions[0]
-            raise first from first.__cause__
-        return batch.result
-
-    async def _send_span(self, batch: Batch, span: range) -> None:
-        try:
-            await self._send_part(batch.part(span))
-        except LimitExceededError:
-            if len(span) == 1:
-                raise
-        else:
-            batch.report(span)
-            return
-        for half in halves(span):
-            await self._send_span(batch, half)
-
-    async def _send_part(self, part: Part) -> None:
-        try:
-            await self._send(part)
-        except NotFoundError:
-            if not part.places:
-                raise
-            for place in part.places.values():  # the server has restarted
-                await self._register(place.region)
-            await self._send(part)
-
-    async def _register(self, name: str) -> None:
-        # A conflict means that another call has done it, or an attempt whose reply was lost.
-        with suppress(ConflictError):
-            await self._send(self._shared.registration(name))
-
-    def _clean_soon(self, loop: asyncio.AbstractEventLoop) -> None:
-        def start() -> None:
-            self._cleaners.append(task := loop.create_task(self._unregister_dead()))
-            task.add_done_callback(self._cleaners.remove)
-
-        with suppress(RuntimeError):  # the loop is closed
-            loop.call_soon_threadsafe(start)
-
-    async def _unregister_dead(self) -> None:
-        # A server that has gone holds no regions. RuntimeError means that the client is closed.
-        with suppress(httpx.TransportError, RuntimeError):
-            for path in self._shared.unregistrations():
-                await self._http.post(path, timeout=UNREGISTER_SECONDS)
-
-    async def _send(self, call: Call) -> Any:
-        for attempt in itertools.count():
-            response = None
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            for task in done:
+                task.result()
+        finally:
             try:
-                async with self._http.stream(
-                    call.method, call.path, headers=call.headers, content=_streamed(call.body())
-                ) as response:
-                    if response.status_code != 200:
-                        await response.aread()
-                        raise error_in(response)
-                    self._begin(call, response)
-                    async for piece in response.aiter_raw():
-                        call.feed(piece)
-                call.finish()
-                break
-            except (httpx.TransportError, LrnError) as error:
-                pause = self._pause(attempt, error, response)
-            await asyncio.sleep(pause)
-        return call.result
+                await self._end(call)
+            finally:
+                for scope in scopes:
+                    scope.cancel()
+
+    @asynccontextmanager
+    async def _turn(
+        self, pool: Pool[httpx.AsyncClient], seconds: float | None
+    ) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(seconds if pool.turns.locked() else None):
+                await pool.turns.acquire()
+        except TimeoutError:
+            raise httpx.PoolTimeout(ALL_BUSY) from None
+        try:
+            yield
+        finally:
+            pool.turns.release()
+
+    async def _transfer(self, http: httpx.AsyncClient, exchange: Exchange) -> None:
+        # A cancellation while httpx connects would leak the socket, so it waits for the upload.
+        with anyio.CancelScope(shield=True) as connecting:
+            request = exchange.request(http, _Upload(exchange, connecting))
+            response = await http.send(request, stream=True)
+            try:
+                if exchange.begin(response):
+                    async for piece in response.aiter_bytes():
+                        exchange.feed(piece)
+                else:
+                    await response.aread()
+            finally:
+                await response.aclose()
+
+    async def _disconnect(self, http: httpx.AsyncClient) -> None:
+        with anyio.CancelScope(shield=True):
+            await http.aclose()
 
 
-def _streamed(body: bytes | Iterator[bytes]) -> bytes | AsyncIterator[bytes]:
-    return body if isinstance(body, bytes) else _Pieces(body)
+def _forget(running: dict[asyncio.Task[None], Any], task: asyncio.Task[None]) -> None:
+    del running[task]
+    if not task.cancelled():
+        task.exception()  # asyncio would log an error that nobody has looked at
 
 
-class _Pieces:
-    """Not a generator, which would have to be closed when an upload is cut short."""
+class _Upload:
+    """A request's body. It is no generator, which would have to be closed if cut short."""
 
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces = pieces
+    def __init__(self, exchange: Exchange, connecting: anyio.CancelScope) -> None:
+        self._exchange, self._connecting = exchange, connecting
+        self._pieces: Iterator[bytes] = iter(())
 
     def __aiter__(self) -> Self:
+        self._connecting.shield = False
+        self._pieces = iter(self._exchange)
         return self
 
     async def __anext__(self) -> bytes:

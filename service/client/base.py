@@ -1,41 +1,58 @@
-"""What the two clients share: their settings, their errors and when they try again."""
+"""The life of a call, written once for both clients.
 
+- **The connection** is one request's, until its reply has been read. After any other end it is
+  closed, and never reused.
+- **The output** is the call's, until the call returns or raises. Whatever writes it is in
+  `Call.writers`: a worker that stores a reply, or a request that the server is answering into
+  shared memory. To end, a call admits no more writers and waits for those that it has.
+- **A region** is its maker's, until the array dies or the client closes.
+
+So Ctrl-C, a cancellation, a timeout and an error all end a call in the same way. The steps here are
+coroutines. `AsyncClient` awaits them, and `Client` gives them I/O that blocks and never suspends.
+"""
+
+import asyncio
+import copy
+import itertools
 import os
-import random
-import ssl
-import time
-from collections.abc import Mapping
-from datetime import UTC
-from email.utils import parsedate_to_datetime
-from typing import Any, Generic, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
 
-import httpcore
 import httpx
-import orjson
+from numpy.typing import NDArray
 
-from service.client.calls import Call
-from service.client.shared import SharedArrays
-from service.errors import SERVER_ERRORS, ConnectionFailedError, LrnError, safe_repr
-from service.version import __version__
+from ..errors import (
+    ConflictError,
+    ConnectionFailedError,
+    InvalidSettingError,
+    LimitExceededError,
+    LrnError,
+    MalformedRequestError,
+    NotFoundError,
+)
+from ..spec.arrays import Array
+from . import failures
+from .batch import Batch
+from .call import Call, Exchange
+from .connections import Pool, Pools
+from .endpoint import Endpoint, Http
+from .messages import Message, Registration
+from .shared import Region, SharedArrays
 
-Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
+ArrayT = TypeVar("ArrayT")
+Work = Callable[[Call], Awaitable[None]]
 
-UNREGISTER_SECONDS = 5.0
-
-_BY_CODE = {error.code: error for error in SERVER_ERRORS}
-_BY_STATUS: dict[int, type[LrnError]] = {error.status: error for error in reversed(SERVER_ERRORS)}
-# What a proxy answers when the replica behind it has gone.
-_BY_STATUS |= {502: ConnectionFailedError, 504: ConnectionFailedError}
-_LONGEST_BACKOFF = 5.0
-_LONGEST_RETRY_AFTER = 120.0
-_READ_BYTES = 1 << 18
-# httpx passes these on only to a transport that it makes itself.
-_TRANSPORT_OPTIONS = {"verify", "cert", "trust_env", "limits"}
+ALL_BUSY = "every connection of this client stayed in use"
+_UNREGISTER_SECONDS = 5.0
+_POLL_SECONDS = 0.001
 
 
-class BaseClient(Generic[Http]):
+class BaseClient(ABC, Generic[Http]):
     _http_class: type[Http]
-    _transport_class: type[httpx.HTTPTransport | httpx.AsyncHTTPTransport]
+    _semaphore_class: type
 
     def __init__(
         self,
@@ -55,108 +72,256 @@ class BaseClient(Generic[Http]):
         has `concurrency` parts in flight. Other keywords, such as `verify`, go to httpx.
         """
         if retries < 0 or concurrency < 1:
-            raise ValueError("expected retries of at least 0 and concurrency of at least 1")
-        headers = httpx.Headers(
-            {"User-Agent": f"lrn-service/{__version__}", "Accept-Encoding": "identity"}
-        )
-        headers.update(httpx_options.pop("headers", None))
-        if api_key is not None:
-            if not (api_key.isascii() and api_key.strip().isprintable()):
-                raise ValueError("api_key: expected printable ASCII")
-            headers["Authorization"] = f"Bearer {api_key.strip()}".strip()
-        if not isinstance(timeout, httpx.Timeout):
-            timeout = httpx.Timeout(timeout, connect=min(timeout, 5.0))
-        if uds is not None:
-            own = {name: httpx_options[name] for name in _TRANSPORT_OPTIONS & set(httpx_options)}
-            httpx_options["transport"] = self._transport_class(uds=os.fspath(uds), **own)
-        self._http: Http = self._http_class(
-            base_url=_checked_url(url), headers=headers, timeout=timeout, **httpx_options
-        )
+            raise InvalidSettingError("expected retries of at least 0, concurrency of at least 1")
         self._retries, self._concurrency = retries, concurrency
-        self._uds, self._shared = uds, SharedArrays()
-        self._cleaners: list[Any] = []  # threads or tasks that unregister the arrays that die
-        self._limits: Mapping[str, int] | None = None
+        self._settings: dict[str, Any] = dict(
+            httpx_options, url=url, uds=uds, api_key=api_key, timeout=timeout
+        )
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self._endpoint: Endpoint[Http] = Endpoint(self._http_class, **self._settings)
+        self._pools: Pools[Http] = Pools(self._endpoint, self._semaphore_class)
+        self._shared = SharedArrays()
+        self._limits: dict[str, float] | None = None
+        self._closed = False
         self.last_backend: str | None = None
         """The back end that computed the latest reply."""
 
-    def _begin(self, call: Call, response: httpx.Response) -> None:
-        call.begin(response)
-        _enlarge_reads(response)
-        self.last_backend = response.headers.get("lrn-backend", self.last_backend)
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled or copied client is a new one with the same settings."""
+        return vars(self) | dict.fromkeys(("_endpoint", "_pools", "_shared"))
 
-    def _pause(self, attempt: int, cause: Exception, response: httpx.Response | None) -> float:
-        """Seconds to wait before the next attempt. Raises the error if there is to be none."""
-        error = cause if isinstance(cause, LrnError) else self._connection_error(cause)
-        transient = isinstance(error, ConnectionFailedError) or error.status == 503
-        asked = _retry_after(response) if response is not None else 0.0
-        if (
-            not transient
-            or _is_final(cause)
-            or attempt >= self._retries
-            or asked > _LONGEST_RETRY_AFTER
-        ):
-            raise error from (None if error is cause else cause)
-        return asked + min(0.1 * 2 ** min(attempt, 10), _LONGEST_BACKOFF) * random.uniform(0.5, 1.5)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_anew()
 
-    def _connection_error(self, cause: Exception) -> LrnError:
-        address = self._uds or self._http.base_url.copy_with(userinfo=b"")
-        return ConnectionFailedError(
-            f"no reply from {address}: {str(cause) or type(cause).__name__}"
-        )
+    def __deepcopy__(self, _: object) -> Self:
+        return copy.copy(self)  # settings such as a TLS context cannot be copied deeply
 
+    # What each client supplies.
 
-def _enlarge_reads(response: httpx.Response) -> None:
-    """httpx has no setting for its 64 KiB reads, whose overhead is a tenth of a large call."""
-    stream = response.extensions.get("network_stream")
-    if isinstance(stream, httpcore.NetworkStream | httpcore.AsyncNetworkStream):
-        read: Any = type(stream).read
-        vars(stream)["read"] = lambda max_bytes, timeout=None: read(stream, _READ_BYTES, timeout)
+    @abstractmethod
+    def _loop(self) -> asyncio.AbstractEventLoop | None: ...
 
+    @abstractmethod
+    async def _sleep(self, seconds: float) -> None: ...
 
-def _checked_url(url: str) -> httpx.URL:
-    try:
-        parsed = httpx.URL(url)
-        if parsed.scheme in ("http", "https") and parsed.host:
-            return parsed
-    except httpx.InvalidURL:
-        pass
-    raise ValueError(f"url: expected http://host:port or https://host:port, found {safe_repr(url)}")
+    @abstractmethod
+    async def _run(self, call: Call, work: Work, workers: int = 1, shield: bool = False) -> None:
+        """Run `work` that many times at once, until all are done or one fails. Then end the call.
 
+        With `shield`, an interruption of the caller must not reach the work.
+        """
 
-def validation_call(descriptor: Mapping[str, Any]) -> Call:
-    return Call("POST", "lrn/validate", orjson.dumps(descriptor, option=orjson.OPT_SERIALIZE_NUMPY))
+    @abstractmethod
+    def _turn(self, pool: Pool[Http], seconds: float | None) -> AbstractAsyncContextManager[None]:
+        """Hold one of the pool's turns, or raise `httpx.PoolTimeout`."""
 
+    @abstractmethod
+    async def _transfer(self, http: Http, exchange: Exchange) -> None: ...
 
-def error_in(response: httpx.Response) -> LrnError:
-    """The exception that a reply stands for, be it the service's or a proxy's."""
-    fallback = _BY_STATUS.get(response.status_code, LrnError)
-    try:
-        problem = response.json()
-        if response.url.path.endswith("register"):  # the routes under /v2 have their own form
-            return fallback(str(problem["error"]))
-        return _BY_CODE.get(problem["code"], fallback)(str(problem["detail"]))
-    except (ValueError, KeyError, TypeError):
-        return fallback(
-            f"{response.url.path} answered {response.status_code} {response.reason_phrase}"
-        )
+    @abstractmethod
+    async def _disconnect(self, http: Http) -> None: ...
 
+    # The public methods' work.
 
-def _retry_after(response: httpx.Response) -> float:
-    text = response.headers.get("retry-after", "0")
-    try:
-        if text.isdigit():
-            return float(text)
-        date = parsedate_to_datetime(text)
-        # HTTP's dates are in GMT, even those in the one form that does not say so.
-        return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
-    except (ValueError, OverflowError):
-        return 0.0
+    async def _ask(self, message: Message) -> dict[str, Any]:
+        await self._run(self._new_call(), partial(self._send, message=message))
+        return message.result
 
+    async def _compute(self, batch: Batch) -> Array:
+        call, region = self._new_call(), batch.output_region
+        if self._limits is None and batch.may_need_splitting:
+            await self._learn_limits()
+        spans = batch.spans(self._limits or {}, self._concurrency)
+        remaining = iter(spans)
 
-def _is_final(cause: BaseException | None) -> bool:
-    """Whether another attempt is sure to fail in the same way."""
-    while cause is not None:
-        if isinstance(cause, ssl.SSLCertVerificationError | httpx.LocalProtocolError):
-            return True
-        cause = cause.__cause__ or cause.__context__
-    return False
+        async def send_remaining(call: Call) -> None:
+            for span in remaining:
+                await self._send_span(call, batch, span)
+
+        try:
+            await self._run(call, send_remaining, min(len(spans), self._concurrency), bool(region))
+        except LrnError as error:
+            if region and region.in_doubt:
+                raise ConnectionFailedError(
+                    f"{error.detail}; the shared array `out` may still be written, "
+                    "so this client will not use it again"
+                ) from error
+            raise
+        return batch.finish()
+
+    async def _learn_limits(self) -> None:
+        question, limits = Message("GET", "info"), None
+        # Of many calls that start together, only those that get the first connections need ask.
+        question.is_needed = lambda: self._limits is None
+        with suppress(NotFoundError):  # a proxy may hide the route
+            limits = (await self._ask(question)).get("limits")
+        if self._limits is None:
+            given = limits.items() if isinstance(limits, dict) else ()
+            self._limits = {name: it for name, it in given if isinstance(it, int | float)}
+
+    async def _share(self, region: Region, array: NDArray[Any]) -> NDArray[Any]:
+        try:
+            await self._run(self._new_call(), partial(self._register, region=region))
+        except BaseException:
+            self._shared.release(region)
+            raise
+        return array
+
+    async def _unregister_released(self) -> None:
+        """Have the server unmap dead arrays now. Left alone, it finds them within seconds."""
+        self._check_open()
+
+        async def unregister(call: Call) -> None:
+            with suppress(LrnError, IndexError):
+                while region := self._shared.released.popleft():
+                    await self._send(call, Registration(region, "unregister"))
+
+        if self._shared.released:
+            await self._run(Call(0, httpx.Timeout(_UNREGISTER_SECONDS)), unregister)
+
+    async def _close(self) -> None:
+        if self._closed:
+            return
+        self._shared.release()
+        try:
+            await self._unregister_released()
+        finally:
+            self._closed = True
+            if pool := self._pools.find(self._loop()):
+                for http in pool.drain():
+                    await self._disconnect(http)
+
+    # A call's start and end.
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("the client has been closed")
+
+    def _new_call(self) -> Call:
+        self._check_open()
+        return Call(self._retries, self._endpoint.timeout)
+
+    async def _end(self, call: Call) -> None:
+        """Wait until nothing writes the output. A further interruption is held until then."""
+        call.ended, interruption = True, None
+        while call.writers:
+            try:
+                await self._sleep(_POLL_SECONDS)
+            except GeneratorExit:  # the coroutine is being destroyed, and can wait no more
+                raise
+            except BaseException as error:
+                interruption = error
+        if interruption:
+            raise interruption
+
+    # From a span of images down to one exchange.
+
+    async def _send_span(self, call: Call, batch: Batch, span: range) -> None:
+        for restarts in itertools.count():
+            part = batch.part(span)
+            try:
+                await self._send(call, part)
+                break
+            except NotFoundError:  # the server has restarted, and knows no regions
+                if not part.regions or restarts > call.retries:
+                    raise
+            except LimitExceededError:
+                if len(span) == 1:
+                    raise
+                await self._send_span(call, batch, span[: len(span) // 2])
+                await self._send_span(call, batch, span[len(span) // 2 :])
+                return
+            for region in part.regions:
+                await self._register(call, region)
+        with call.writing(part):  # so that `progress` is not called after the call has ended
+            batch.report(span)
+
+    async def _register(self, call: Call, region: Region) -> None:
+        """Register a region. If its file has gone, its array travels in the body from now on."""
+        try:
+            if region.has_file():
+                await self._send(call, Registration(region, "register"))
+        except ConflictError:  # another call has done it, or an attempt whose reply was lost
+            pass
+        except MalformedRequestError:
+            if region.has_file():
+                raise
+        if not region.has_file():
+            region.is_shared = False
+
+    async def _send(self, call: Call, message: Message) -> None:
+        """Send a message until it is answered, or until its retries are spent."""
+        url, region = self._endpoint.urls.get(message.path, message.path), message.output_region
+        for attempt in itertools.count():
+            exchange = Exchange(call, message, url)
+            try:
+                await self._exchange(exchange)
+                return
+            except BaseException as error:
+                if region and message in call.writers:
+                    await self._stop_server(exchange, region, error)
+                if not isinstance(error, LrnError):
+                    raise
+                if exchange.response is not None:
+                    error.request_id = exchange.response.headers.get("x-request-id")
+                pause = failures.pause_before_retry(attempt, error, exchange.response)
+                if pause is None or attempt >= call.retries or (region and region.in_doubt):
+                    raise
+            await self._sleep(pause)
+
+    async def _stop_server(self, exchange: Exchange, region: Region, error: BaseException) -> None:
+        """Make sure that an unanswered request writes no more, or else put its region in doubt."""
+        stopped = False
+        try:
+            if isinstance(error, LrnError) and not failures.is_timeout(error, exchange.response):
+                stopped = await self._withdraw(region)
+        finally:
+            if not stopped:
+                region.in_doubt = True
+            exchange.call.writers.discard(exchange.message)
+
+    async def _withdraw(self, region: Region) -> bool:
+        """Unregister a region. The server answers once no request uses it."""
+        for attempt in range(self._retries + 2):  # a dying server may still accept one connection
+            try:
+                await self._send(
+                    Call(0, self._endpoint.timeout), Registration(region, "unregister")
+                )
+                return True
+            except LrnError as error:
+                if isinstance(error.__cause__, httpx.ConnectError):  # the server has died
+                    return not self._endpoint.route
+                pause = failures.pause_before_retry(attempt, error, None)
+                if pause is None or failures.is_timeout(error, None):
+                    break
+            await self._sleep(pause)
+        return False
+
+    async def _exchange(self, exchange: Exchange) -> None:
+        call, message = exchange.call, exchange.message
+        call.check()
+        pool = self._pools.get(self._loop())
+        try:
+            async with self._turn(pool, call.timeout.pool):
+                call.check()
+                self._check_open()
+                if not message.is_needed():
+                    return
+                http, complete = pool.take(), False
+                try:
+                    await self._transfer(http, exchange)
+                    complete = True
+                finally:
+                    if not pool.give_back(http, complete and not self._closed):
+                        await self._disconnect(http)
+        except httpx.RequestError as cause:
+            raise failures.error_for(cause, self._endpoint) from cause
+        assert exchange.response is not None
+        if exchange.response.status_code != 200:
+            raise failures.error_in(exchange.response, self._endpoint)
+        self.last_backend = exchange.response.headers.get("lrn-backend", self.last_backend)
+        with call.writing(message):
+            message.finish()

@@ -1,53 +1,62 @@
 """The blocking client."""
 
-import atexit
-import itertools
+import contextvars
 import threading
 import time
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import asynccontextmanager
 from queue import SimpleQueue
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack, cast
 
 import httpx
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
-from service.client.base import UNREGISTER_SECONDS, BaseClient, error_in, validation_call
-from service.client.batch import Batch, Progress, halves
-from service.client.calls import Call, Encoding, Part
-from service.client.shared import Shape
-from service.errors import ConflictError, LimitExceededError, LrnError, NotFoundError
-from service.spec.arrays import Array
-from service.spec.parameters import Options
+from ..spec.arrays import Array
+from ..spec.parameters import Options
+from .base import ALL_BUSY, ArrayT, BaseClient, Work
+from .batch import Batch, Progress
+from .call import Call, Exchange
+from .connections import Pool
+from .messages import Encoding, Message
+from .shared import Shape
+
+T = TypeVar("T")
 
 
 class Client(BaseClient[httpx.Client]):
-    """A client of the LRN service. Threads may share one."""
+    """A client of the LRN service. Threads and forked children may share one.
 
-    _http_class, _transport_class = httpx.Client, httpx.HTTPTransport
+    Example:
+        with Client("http://127.0.0.1:8000") as client:
+            y = client.lrn(x, local_size=5)
+    """
+
+    _http_class, _semaphore_class = httpx.Client, threading.Semaphore
 
     def lrn(
         self,
-        x: Array,
+        x: ArrayT,
         local_size: int,
         *,
         encoding: Encoding = "binary",
         out: Array | None = None,
         progress: Progress | None = None,
         **options: Unpack[Options],
-    ) -> Array:
-        """Normalise a NumPy array or a CPU PyTorch tensor, with `service.kernels.lrn`'s options.
+    ) -> ArrayT:
+        """Normalise a NumPy array or a CPU PyTorch tensor, and return one of the same kind.
 
         A batch beyond the server's limits is split along N. `progress(done, total)` counts images.
+
+        Example:
+            y = client.lrn(x, local_size=5, alpha=1e-4, beta=0.75, layout="NHWC")
         """
-        return self._run(Batch([x], local_size, encoding, out, progress, options, self._shared))
+        batch = Batch([x], local_size, encoding, out, progress, options, self._shared)
+        return cast(ArrayT, _finished(self._compute(batch)))
 
     def lrn_grad(
         self,
-        x: Array,
+        x: ArrayT,
         g: Array,
         local_size: int,
         *,
@@ -55,40 +64,44 @@ class Client(BaseClient[httpx.Client]):
         out: Array | None = None,
         progress: Progress | None = None,
         **options: Unpack[Options],
-    ) -> Array:
-        """The gradient with respect to `x`, given the gradient `g` of `lrn`'s result."""
-        return self._run(Batch([x, g], local_size, encoding, out, progress, options, self._shared))
+    ) -> ArrayT:
+        """Return the gradient with respect to `x`, given the gradient `g` of `lrn`'s result.
 
-    def shared_array(self, shape: Shape, dtype: DTypeLike = np.float32) -> Array:
-        """A zeroed NumPy array that the server reads and writes in place. It needs --shared-memory.
-
-        x, y = client.shared_array(shape), client.shared_array(shape)
-        client.lrn(x, 5, out=y)
+        Example:
+            dx = client.lrn_grad(x, g, local_size=5)
         """
-        self._unregister_dead()
-        name, array = self._shared.create(shape, dtype)
-        self._register(name)
-        if self._shared.on_death is None:
-            self._start_cleaner()
-        return array
+        batch = Batch([x, g], local_size, encoding, out, progress, options, self._shared)
+        return cast(ArrayT, _finished(self._compute(batch)))
+
+    def shared_array(self, shape: Shape, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """Return a zeroed array that a server with --shared-memory reads and writes in place.
+
+        Example:
+            x, y = client.shared_array(shape), client.shared_array(shape)
+            client.lrn(x, 5, out=y)
+        """
+        _finished(self._unregister_released())
+        return _finished(self._share(*self._shared.create(shape, dtype)))
 
     def info(self) -> dict[str, Any]:
-        """The server's version, back end and limits."""
-        return dict(self._send(Call("GET", "info")))
+        """Return the server's version, back end and limits.
+
+        Example:
+            client.info()["limits"]["max_tensor_bytes"]
+        """
+        return _finished(self._ask(Message("GET", "info")))
 
     def validate(self, descriptor: Mapping[str, Any]) -> dict[str, Any]:
-        """The descriptor normalised, with the byte lengths that it implies."""
-        return dict(self._send(validation_call(descriptor)))
+        """Return the descriptor normalised, with the byte lengths that it implies.
+
+        Example:
+            client.validate({"InputTensor": {"Sizes": [1, 3, 8, 8]}, "LocalSize": 5})
+        """
+        return _finished(self._ask(Message("POST", "lrn/validate", descriptor)))
 
     def close(self) -> None:
-        self._shared.release_all()
-        while self._cleaners:
-            thread, deaths = self._cleaners.pop()
-            deaths.put(False)
-            thread.join()
-            atexit.unregister(self.close)
-        self._unregister_dead()
-        self._http.close()
+        """Close the connections and end the regions. Shared arrays stay readable."""
+        _finished(self._close())
 
     def __enter__(self) -> Self:
         return self
@@ -96,86 +109,77 @@ class Client(BaseClient[httpx.Client]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, batch: Batch) -> Array:
-        if self._limits is None and batch.may_need_splitting:
-            with suppress(NotFoundError):  # a proxy may hide the route
-                self._limits = self.info().get("limits")
-        spans = batch.spans(self._limits or {}, self._concurrency)
-        if len(spans) == 1:
-            self._send_span(batch, spans[0])
-            return batch.result
-        pool = ThreadPoolExecutor(self._concurrency)
-        try:
-            for future in as_completed(
-                [pool.submit(self._send_span, batch, span) for span in spans]
-            ):
-                future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
-        return batch.result
+    def _loop(self) -> None:
+        return None
 
-    def _send_span(self, batch: Batch, span: range) -> None:
-        try:
-            self._send_part(batch.part(span))
-        except LimitExceededError:
-            if len(span) == 1:
-                raise
-        else:
-            batch.report(span)
+    async def _sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def _run(self, call: Call, work: Work, workers: int = 1, shield: bool = False) -> None:
+        if workers == 1 and not (shield and _gets_signals()):
+            await work(call)
             return
-        for half in halves(span):
-            self._send_span(batch, half)
+        outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
-    def _send_part(self, part: Part) -> None:
-        try:
-            self._send(part)
-        except NotFoundError:
-            if not part.places:
-                raise
-            for place in part.places.values():  # the server has restarted
-                self._register(place.region)
-            self._send(part)
-
-    def _register(self, name: str) -> None:
-        # A conflict means that another call has done it, or an attempt whose reply was lost.
-        with suppress(ConflictError):
-            self._send(self._shared.registration(name))
-
-    def _start_cleaner(self) -> None:
-        deaths: SimpleQueue[bool] = SimpleQueue()
-
-        def clean() -> None:
-            while deaths.get():
-                self._unregister_dead()
-
-        thread = threading.Thread(target=clean, name="lrn-regions", daemon=True)
-        thread.start()
-        self._cleaners.append((thread, deaths))
-        self._shared.on_death = partial(deaths.put, True)
-        atexit.register(self.close)
-
-    def _unregister_dead(self) -> None:
-        # A server that has gone holds no regions. RuntimeError means that the client is closed.
-        with suppress(httpx.TransportError, RuntimeError):
-            for path in self._shared.unregistrations():
-                self._http.post(path, timeout=UNREGISTER_SECONDS)
-
-    def _send(self, call: Call) -> Any:
-        for attempt in itertools.count():
-            response = None
+        def report() -> None:
             try:
-                with self._http.stream(
-                    call.method, call.path, headers=call.headers, content=call.body()
-                ) as response:
-                    if response.status_code != 200:
-                        response.read()
-                        raise error_in(response)
-                    self._begin(call, response)
-                    for piece in response.iter_raw():
-                        call.feed(piece)
-                call.finish()
-                break
-            except (httpx.TransportError, LrnError) as error:
-                pause = self._pause(attempt, error, response)
-            time.sleep(pause)
-        return call.result
+                outcomes.put(_finished(work(call)))
+            except BaseException as error:
+                outcomes.put(error)
+
+        # Not an executor, which refuses work once the main thread has ended.
+        threads = [
+            threading.Thread(
+                target=contextvars.copy_context().run, args=[report], name="lrn-call", daemon=True
+            )
+            for _ in range(workers)
+        ]
+        try:
+            for thread in threads:
+                thread.start()
+            for _ in threads:
+                if error := outcomes.get():
+                    raise error
+        finally:
+            await self._end(call)
+        for thread in threads:
+            thread.join()
+
+    @asynccontextmanager
+    async def _turn(self, pool: Pool[httpx.Client], seconds: float | None) -> AsyncIterator[None]:
+        if _gets_signals():  # Ctrl-C could lose a turn for good, so this one thread needs none
+            yield
+            return
+        if not pool.turns.acquire(timeout=seconds):
+            raise httpx.PoolTimeout(ALL_BUSY)
+        try:
+            yield
+        finally:
+            pool.turns.release()
+
+    async def _transfer(self, http: httpx.Client, exchange: Exchange) -> None:
+        response = http.send(exchange.request(http, exchange), stream=True)
+        try:
+            if exchange.begin(response):
+                for piece in response.iter_bytes():
+                    exchange.feed(piece)
+            else:
+                response.read()
+        finally:
+            response.close()
+
+    async def _disconnect(self, http: httpx.Client) -> None:
+        http.close()
+
+
+def _gets_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _finished(steps: Awaitable[T]) -> T:
+    """Run a coroutine that never suspends, and return its result. No event loop is needed."""
+    try:
+        next(steps.__await__())
+    except StopIteration as stop:
+        return cast(T, stop.value)
+    raise AssertionError("the blocking client awaited something")

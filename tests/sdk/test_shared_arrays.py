@@ -1,20 +1,27 @@
 """The SDK's arrays in shared memory."""
 
 import asyncio
+import multiprocessing
 import os
 import subprocess
 import sys
+import time
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
-from service import AsyncClient, Client, errors
+from service import AsyncClient, Client, errors, shared_files
+from service.core.regions import Regions
+from service.core.settings import Settings
 from tests import oracle
-from tests.regions import FOLDER
+from tests.regions import FOLDER, new_name
 from tests.samples import STRONG, tensor
+from tests.sdk.mocks import relay
 from tests.servers import ROOT, free_port, running_server, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
+fcntl = pytest.importorskip("fcntl", reason="shared memory needs Linux")
 
 X = tensor((4, 9, 20, 22))
 
@@ -120,27 +127,127 @@ def test_a_restart_of_the_server_is_not_noticed_and_a_large_batch_is_split():
             assert server.metric('lrn_requests_total{route="/lrn",status="200"}') == 4
 
 
-_FORGETFUL = """
+_CALLER = """
 import os, sys
 from service import Client
 client = Client(sys.argv[1])
 x = client.shared_array((1, 2, 2, 2))
 if os.fork() == 0:
+    if sys.argv[2] == "child ends":
+        client.close()
+        del x
+        sys.exit()
+    sys.stdin.read()
+    os._exit(0)
+if sys.argv[2] == "child ends":
+    os.wait()
+elif sys.argv[2] == "maker releases":
     del x
-    sys.exit()
-os.wait()
-print(*client._shared._live)
-assert os.path.exists("/dev/shm/" + next(iter(client._shared._live)))
+print("ready", flush=True)
+sys.stdin.read()
 """
 
 
-def test_a_forked_child_leaves_regions_alone_and_an_exit_cleans_up(server):
-    name = subprocess.check_output(
-        [sys.executable, "-c", _FORGETFUL, server.url], cwd=ROOT, text=True
-    ).strip()
-    assert name.startswith("lrn-")
-    assert name not in names(server)
-    assert not exists(name)
+def started_caller(server, case):
+    command = [sys.executable, "-c", _CALLER, server.url, case]
+    caller = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert caller.stdout.readline() == b"ready\n"
+    return caller
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_region_ends_with_its_maker_and_not_with_a_child(server, killed):
+    with started_caller(server, "child ends") as caller:
+        (name,) = names(server)
+        assert exists(name)
+        if killed:
+            caller.kill()
+    wait_until(lambda: not (exists(name) or names(server)), 10)
+
+
+@pytest.mark.slow
+def test_a_child_keeps_the_region_of_a_killed_maker(server):
+    with started_caller(server, "maker is killed") as caller:
+        (name,) = names(server)
+        caller.kill()
+        time.sleep(2.5)  # the server looks every second
+        assert (names(server), exists(name)) == ({name}, True)
+    wait_until(lambda: not (exists(name) or names(server)), 10)
+
+
+def test_a_release_ends_a_region_that_a_child_still_holds(server):
+    with started_caller(server, "maker releases"):
+        wait_until(lambda: not names(server), 10)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_an_inherited_array_stays_shared(client):
+    x, y = client.shared_array(X.shape), client.shared_array(X.shape)
+    x[...] = X
+
+    def in_child():
+        client.lrn(x, 3, out=y, **STRONG)
+        assert client.body_sizes[-1] < 1000
+
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    oracle.check(y, X, 3, **STRONG)
+
+
+def test_a_server_that_starts_removes_only_the_sdks_unlocked_files(client):
+    kept = client.shared_array(4)
+    stale = [FOLDER / f"{lead}{shared_files.PREFIX}{new_name()}" for lead in ("", ".")]
+    others = [FOLDER / new_name(), FOLDER / f"x-{stale[0].name}"]
+    for path in stale + others:
+        path.touch()
+    try:
+        Regions(Settings(shared_memory=True), print)
+        assert [path.exists() for path in stale + others] == [False, False, True, True]
+    finally:
+        for path in stale + others:
+            path.unlink(missing_ok=True)
+    assert client._shared.region_of(kept).has_file()
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_an_array_whose_file_has_gone_still_gets_its_result(server, client, replaced):
+    y = client.shared_array(X.shape)
+    path = FOLDER / client._shared.region_of(y).name
+    path.unlink()
+    oracle.check(client.lrn(X, 3, out=y), X, 3)
+    with ExitStack() as stack:
+        if replaced:
+            fcntl.flock(file := stack.enter_context(path.open("wb")), fcntl.LOCK_SH)
+            stack.callback(path.unlink)
+            file.truncate(y.nbytes)
+            with pytest.raises(errors.ConflictError, match="another file"):
+                client.lrn(X, 5, out=y)
+        server.http.post("/v2/systemsharedmemory/unregister")  # as a restart does
+        oracle.check(client.lrn(X, 5, out=y, **STRONG), X, 5, **STRONG)
+        client.close()
+        assert path.exists() == replaced
+
+
+def test_regions_are_registered_again_after_each_restart(server):
+    restarts = iter(range(3))
+
+    def restart_first(_, forward):
+        if next(restarts, None) is not None:
+            server.http.post("/v2/systemsharedmemory/unregister")
+        forward()
+
+    with relay(server, restart_first) as url, Client(url) as client:
+        x, y = client.shared_array(X.shape), client.shared_array(X.shape)
+        x[...] = X
+        oracle.check(client.lrn(x, 3, out=y, **STRONG), X, 3, **STRONG)
+
+
+def test_another_system_is_told_that_it_needs_linux(client, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(errors.LrnError, match="needs Linux"):
+        client.shared_array(4)
 
 
 def test_errors_name_the_cause(small_server, client):

@@ -1,38 +1,46 @@
 """Requests and the reading of their replies, with no I/O."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import httpx
 import numpy as np
 import orjson
 import pybase64
 
-from service.errors import ConnectionFailedError, LrnError
-from service.spec import arrays
-from service.spec.arrays import INPUT_NAMES, Array
-from service.spec.parameters import Parameters, scalar_fields
-from service.wire import BINARY, JSON, base64_text
+from ..errors import ConnectionFailedError, LrnError
+from ..spec import arrays
+from ..spec.arrays import INPUT_NAMES, Array
+from ..spec.parameters import Parameters, scalar_fields
+from ..wire import BINARY, JSON, base64_text
+from .shared import Region
 
 Encoding = Literal["binary", "base64"]
 
 _SLICE_BYTES = 1 << 19
 
 
-class Call:
-    """A request whose reply is JSON. It can be sent again after a failure."""
+class Message:
+    """A request whose reply is a JSON object. It can be sent any number of times."""
 
-    def __init__(self, method: str, path: str, body: bytes = b"") -> None:
-        self.method, self.path, self._body = method, path, body
-        self.headers = {"Content-Type": JSON} if body else {}
-        self.result: Any = None
+    output_region: Region | None = None  # where the server writes the result itself
+
+    def __init__(self, method: str, path: str, document: Mapping[str, Any] | None = None) -> None:
+        self.method, self.path = method, path
+        self._body, self.headers = b"", {}
+        if document is not None:
+            self._body = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+            self.headers["Content-Type"] = JSON
+        self.headers["Content-Length"] = str(len(self._body))
+        self.is_needed: Callable[[], bool] = lambda: True  # asked when its turn has come
+        self.result: dict[str, Any] = {}
         self._received = bytearray()
 
-    def body(self) -> bytes | Iterator[bytes]:
-        return self._body
+    def body(self) -> Iterator[bytes]:
+        yield self._body
 
     def begin(self, response: httpx.Response) -> None:
+        """Start on a successful reply, whose body then comes through `feed`."""
         self._received.clear()
 
     def feed(self, piece: bytes) -> None:
@@ -40,56 +48,63 @@ class Call:
 
     def finish(self) -> None:
         try:
-            self.result = orjson.loads(self._received)
-        except ValueError:
-            raise not_our_service(self.path) from None
+            self.result = {**orjson.loads(self._received)}
+        except (ValueError, TypeError):
+            raise self._foreign_reply() from None
+
+    def _foreign_reply(self) -> LrnError:
+        return LrnError(f"the reply to {self.path} is not an LRN service's; check the URL")
 
 
-class Notice(Call):
-    """A request whose reply is empty."""
+class Registration(Message):
+    """Registers or unregisters a region. The reply is empty."""
+
+    def __init__(self, region: Region, action: Literal["register", "unregister"]) -> None:
+        document = {"key": region.name, "byte_size": len(region.addresses)}
+        path = f"v2/systemsharedmemory/region/{region.name}/{action}"
+        super().__init__("POST", path, document if action == "register" else None)
 
     def finish(self) -> None:
         pass
 
 
-def not_our_service(path: str) -> LrnError:
-    return LrnError(f"the reply to {path} is not an LRN service's; check the URL")
+class Part(Message):
+    """The operator or its gradient on some images. The last operand receives the result.
 
-
-class Place(NamedTuple):
-    """Where an array lies in shared memory."""
-
-    region: str
-    offset: int
-
-
-class Part(Call):
-    """The operator or its gradient on some images. The last operand receives the result."""
+    An operand with a region goes by reference, which only the JSON form can express.
+    """
 
     def __init__(
         self,
         parameters: Parameters,
         operands: Sequence[Array],
         encoding: Encoding,
-        places: Sequence[Place | None],
+        regions: Sequence[Region | None],
     ) -> None:
         gradient = len(operands) == 3
         super().__init__("POST", "lrn/grad" if gradient else "lrn")
-        self._out, self._encoding = operands[-1], encoding
+        self.regions, self.output_region = set(filter(None, regions)), regions[-1]
+        self._out, self._encoding = operands[-1], "base64" if self.regions else encoding
         self._output_key = "output_gradient" if gradient else "output"
         keys = (*INPUT_NAMES[: len(operands) - 1], self._output_key)
-        self.places = {key: place for key, place in zip(keys, places, strict=True) if place}
+        self._references = {
+            key: {"region": region.name, "offset": array.ctypes.data - region.addresses.start}
+            for key, array, region in zip(keys, operands, regions, strict=True)
+            if region
+        }
         sent = {
-            key: array if key in self.places else _dense(array, keep=key != self._output_key)
+            key: array if key in self._references else _dense(array, keep=key != self._output_key)
             for key, array in zip(keys, operands, strict=True)
         }
         names = ("InputGradientTensor", "OutputGradientTensor") if gradient else ("OutputTensor",)
         tensors = zip(("InputTensor", *names), map(_describe, sent.values()), strict=True)
         self._descriptor = orjson.dumps(dict(tensors) | scalar_fields(parameters))
-        self._payloads = {key: _bytes_of(it) for key, it in sent.items() if key not in self.places}
+        self._payloads = {
+            key: _bytes_of(array) for key, array in sent.items() if key not in self._references
+        }
         self._target, self._sink = sent[self._output_key], self._payloads.pop(self._output_key, b"")
         self._filled = 0
-        if encoding == "binary":
+        if self._encoding == "binary":
             self.headers = {"Content-Type": BINARY, "LRN-Descriptor": self._descriptor.decode()}
             length = sum(map(len, self._payloads.values()))
         else:
@@ -108,8 +123,8 @@ class Part(Call):
 
     def _as_json(self, payloads: Mapping[str, Any]) -> Iterator[bytes]:
         before = b'{"descriptor":' + self._descriptor
-        for key, place in self.places.items():
-            before += b',"%s":%s' % (key.encode(), orjson.dumps(place._asdict()))
+        for key, reference in self._references.items():
+            before += b',"%s":%s' % (key.encode(), orjson.dumps(reference))
         for key, payload in payloads.items():
             yield before + b',"%s":"' % key.encode()
             yield from base64_text.encode(payload)
@@ -118,7 +133,7 @@ class Part(Call):
 
     def begin(self, response: httpx.Response) -> None:
         if "lrn-backend" not in response.headers:
-            raise not_our_service(self.path)
+            raise self._foreign_reply()
         super().begin(response)
         self._filled = 0
 
@@ -128,14 +143,17 @@ class Part(Call):
     def _store(self, piece: bytes) -> None:
         end = self._filled + len(piece)
         if end > len(self._sink):
-            raise not_our_service(self.path)
+            raise self._foreign_reply()
         self._sink[self._filled : end] = piece
         self._filled = end
 
     def finish(self) -> None:
         if self._encoding == "base64" and self._sink:
             super().finish()
-            self._store(pybase64.b64decode(self.result[self._output_key], validate=True))
+            try:
+                self._store(pybase64.b64decode(self.result[self._output_key], validate=True))
+            except (KeyError, TypeError, ValueError):
+                raise self._foreign_reply() from None
         if self._filled != len(self._sink):
             raise ConnectionFailedError(
                 f"the reply ended after {self._filled} of {len(self._sink)} bytes"
@@ -157,28 +175,8 @@ def _bytes_of(array: Array) -> Any:
 
 
 def _describe(array: Array) -> dict[str, Any]:
-    tensor = {"DataType": array.dtype.name.upper(), "Sizes": array.shape}
+    tensor = {"DataType": f"FLOAT{8 * array.itemsize}", "Sizes": array.shape}
     if not array.flags.c_contiguous:
         steps = zip(array.shape, array.strides, strict=True)
         tensor["Strides"] = [step // array.itemsize if size > 1 else 0 for size, step in steps]
     return tensor
-
-
-def images_per_part(
-    operands: Sequence[Array], encoding: Encoding, limits: Mapping[str, int], concurrency: int
-) -> int:
-    """The whole batch if the server takes it, or else so many that all parts in flight fit."""
-    inputs, images = len(operands) - 1, len(operands[0])
-    text = 4 / 3 if encoding == "base64" else 1
-    memory_per_byte = 2.5 * text * inputs if encoding == "base64" else inputs + 1
-    # The margins cover the server's rounding of buffers, its scratch and the descriptor.
-    by_memory = 0.85 * limits.get("max_request_memory_bytes", math.inf) / memory_per_byte
-    by_body = (limits.get("max_body_bytes", math.inf) - (0 if text == 1 else 1024)) / (
-        text * inputs
-    )
-    by_size = min(limits.get("max_tensor_bytes", math.inf), by_body)
-    if operands[0].nbytes <= min(by_size, by_memory):
-        return images
-    return max(
-        1, int(min(by_size, by_memory / concurrency, 64 << 20) * images // operands[0].nbytes)
-    )

@@ -1,0 +1,91 @@
+"""The state of a call and of its requests: whether it has ended, and who still writes for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpcore
+import httpx
+
+from . import failures
+from .endpoint import Http
+from .messages import Message
+
+_READ_BYTES = 1 << 18
+
+
+class CallEndedError(Exception):
+    """Stops a worker whose call is over. No caller sees it."""
+
+
+class Call:
+    """One use of a client's method. It takes no lock, since Ctrl-C could leave that held."""
+
+    def __init__(self, retries: int, timeout: httpx.Timeout) -> None:
+        self.retries, self.timeout = retries, timeout
+        self.ended = False
+        self.writers: set[Message] = set()
+
+    def check(self) -> None:
+        if self.ended:
+            raise CallEndedError
+
+    def admit(self, writer: Message) -> None:
+        # Joining comes before the check, so either the check fails or the call's end sees us.
+        self.writers.add(writer)
+        if self.ended:
+            self.writers.discard(writer)
+            raise CallEndedError
+
+    @contextmanager
+    def writing(self, writer: Message) -> Iterator[None]:
+        self.admit(writer)
+        try:
+            yield
+        finally:
+            self.writers.discard(writer)
+
+
+class Exchange:
+    """One attempt at a message. A client's `_transfer` sends it and hands it the reply."""
+
+    def __init__(self, call: Call, message: Message, url: httpx.URL | str) -> None:
+        self.call, self.message, self._url = call, message, url
+        self.response: httpx.Response | None = None
+
+    def request(self, http: Http, content: Any) -> httpx.Request:
+        method, headers = self.message.method, self.message.headers
+        return http.build_request(
+            method, self._url, headers=headers, content=content, timeout=self.call.timeout
+        )
+
+    def __iter__(self) -> Iterator[bytes]:
+        """The body. A redirect asks for it again."""
+        if self.message.output_region:
+            self.call.admit(self.message)
+        for piece in self.message.body():
+            if not self.message.output_region:
+                self.call.check()
+            yield piece
+
+    def begin(self, response: httpx.Response) -> bool:
+        """Take the reply's head. Returns whether it is a success, whose body goes to `feed`."""
+        self.response = response
+        if failures.proves_work_stopped(response):
+            self.call.writers.discard(self.message)
+        if response.status_code == 200:
+            self.message.begin(response)
+            _enlarge_reads(response)
+        return response.status_code == 200
+
+    def feed(self, piece: bytes) -> None:
+        with self.call.writing(self.message):
+            self.message.feed(piece)
+
+
+def _enlarge_reads(response: httpx.Response) -> None:
+    """httpx has no setting for its 64 KiB reads, whose overhead is a tenth of a large call."""
+    stream = response.extensions.get("network_stream")
+    if isinstance(stream, httpcore.NetworkStream | httpcore.AsyncNetworkStream):
+        read: Any = type(stream).read
+        vars(stream)["read"] = lambda max_bytes, timeout=None: read(stream, _READ_BYTES, timeout)

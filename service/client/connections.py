@@ -1,0 +1,80 @@
+"""A client's connections. Each is an httpx client of its own, lent to one request at a time.
+
+httpx's shared pool takes quadratic time in its waiting requests, and an interruption inside it can
+lose a connection or leave a lock held. A connection with one user can simply be thrown away.
+"""
+
+import asyncio
+import os
+import sys
+from typing import Any, Generic
+
+from ..errors import InvalidSettingError
+from .endpoint import Endpoint, Http
+
+# Closing an inherited connection, even by garbage collection, can break it for the parent.
+_inherited: list[Any] = []
+
+
+class Pool(Generic[Http]):
+    """The connections of one process, or of one event loop in it."""
+
+    def __init__(self, endpoint: Endpoint[Http], semaphore_class: Any) -> None:
+        self._endpoint: Endpoint[Http] = endpoint
+        self._idle: list[Http] = []
+        self.turns = semaphore_class(endpoint.max_connections or sys.maxsize)
+        self.tasks: dict[asyncio.Task[None], Any] = {}  # an async client's, with their scopes
+        # A caller's transport has its own pool, so one httpx client serves all requests.
+        self._only: Http | None = None if endpoint.has_own_transport else endpoint.connect()
+
+    def take(self) -> Http:
+        try:
+            return self._only or self._idle.pop()
+        except IndexError:
+            return self._endpoint.connect()
+
+    def give_back(self, http: Http, reusable: bool) -> bool:
+        """Returns whether the pool has kept the connection. If not, the caller must close it."""
+        if reusable and http is not self._only:
+            self._idle.append(http)
+        return reusable or http is self._only
+
+    def drain(self) -> list[Http]:
+        """The connections that no request holds, for the caller to close."""
+        idle, self._idle = self._idle, []
+        return [self._only] if self._only else idle
+
+
+class Pools(Generic[Http]):
+    """Finds the pool of the process and the event loop that a call runs in."""
+
+    def __init__(self, endpoint: Endpoint[Http], semaphore_class: Any) -> None:
+        self._endpoint: Endpoint[Http] = endpoint
+        self._semaphore_class = semaphore_class
+        self._pools: dict[tuple[int, asyncio.AbstractEventLoop | None], Pool[Http]] = {}
+
+    def find(self, loop: asyncio.AbstractEventLoop | None) -> Pool[Http] | None:
+        return self._pools.get((os.getpid(), loop))
+
+    def get(self, loop: asyncio.AbstractEventLoop | None) -> Pool[Http]:
+        if pool := self.find(loop):
+            return pool
+        for pid, other_loop in list(self._pools):
+            if pid != os.getpid():
+                self._leave_parents_transport()
+                _inherited.append(self._pools.pop((pid, other_loop), None))
+            elif other_loop and other_loop.is_closed():
+                self._pools.pop((pid, other_loop), None)
+        pool = Pool(self._endpoint, self._semaphore_class)
+        return self._pools.setdefault((os.getpid(), loop), pool)
+
+    def _leave_parents_transport(self) -> None:
+        """Keep a forked child off the sockets inside a transport that the caller gave."""
+        if self._endpoint.has_own_transport:
+            return
+        http = self._endpoint.connect()
+        if not hasattr(http, "close"):  # closing an asyncio socket shuts it down for the parent too
+            raise InvalidSettingError(
+                "transport: its connections belong to the parent process; make a new client here"
+            )
+        http.close()
