@@ -68,10 +68,10 @@ class FileBudget(NamedTuple):
     regions: int
 
 
-def file_budget() -> FileBudget:
-    """Share out the limit on open files. An eighth stays free for temporary files and probes."""
+def file_budget(with_regions: bool = True) -> FileBudget:
+    """Share out the limit on open files. An eighth or more stays free for temporary files."""
     limit = raise_file_limit()
-    return FileBudget(connections=limit * 3 // 4, regions=limit // 8)
+    return FileBudget(limit // 2, limit * 3 // 8) if with_regions else FileBudget(limit * 3 // 4, 0)
 
 
 def raise_file_limit() -> int:

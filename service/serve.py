@@ -27,7 +27,6 @@ from service.core.metrics import worker_metrics
 from service.core.settings import Settings
 from service.core.workers import ALONE, SupervisedGroup, WorkerGroup
 from service.errors import LrnError
-from service.machine import file_budget
 from service.supervisor import STARTUP_FAILURE, Supervisor
 from service.web.connections.limits import ConnectionLimits
 from service.web.connections.listeners import bound_sockets, url_of
@@ -153,8 +152,7 @@ class _Server(uvicorn.Server):
 
 def _config(engine: Engine) -> uvicorn.Config:
     settings = engine.settings
-    limits = ConnectionLimits(settings, min(settings.max_connections, file_budget().connections))
-    protocol: Any = partial(BufferedHttpProtocol, limits, RequestLog(engine))
+    protocol: Any = partial(BufferedHttpProtocol, ConnectionLimits(settings), RequestLog(engine))
     return uvicorn.Config(
         app_around(engine),
         workers=settings.workers,
@@ -188,7 +186,7 @@ def _check_tls(settings: Settings) -> None:
 
 
 def _key_password(settings: Settings) -> str:
-    """Never None, with which OpenSSL would ask on the terminal."""
+    """Return the password or an empty one. Given None, OpenSSL would ask on the terminal."""
     return settings.ssl_keyfile_password.get_secret_value() if settings.ssl_keyfile_password else ""
 
 
@@ -205,5 +203,7 @@ def _on_signals(action: Callable[[], None], *more: str) -> None:
 
 def _exit_now(status: int) -> NoReturn:
     """End the process. An ordinary exit would wait for any kernel that still runs in a thread."""
-    _at_exit.close()
-    os._exit(status)
+    try:
+        _at_exit.close()
+    finally:
+        os._exit(status)

@@ -21,13 +21,35 @@ from service.api import Settings
                 "cpu/cpu.cfs_period_us": "100000",
             },
         ),
+        (
+            "4:memory:/ecs/task/app\n3:cpu:/ecs/task/app",  # the limit is on a hidden parent
+            {
+                "memory/memory.limit_in_bytes": "9223372036854771712",
+                "memory/memory.stat": "rss 1\nhierarchical_memory_limit 268435456\n"
+                "hierarchical_memsw_limit 2",
+                "cpu/cpu.cfs_quota_us": "100000",
+                "cpu/cpu.cfs_period_us": "100000",
+            },
+        ),
     ],
 )
 def test_container_limits_bind(tmp_path, monkeypatch, membership, files):
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+        (tmp_path / name).write_text(text + "\n", newline="\n")
     monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     assert machine.usable_cores() == 1
     assert Settings().memory_budget_bytes == 128 << 20
+
+
+@pytest.mark.parametrize(("with_regions", "shares"), [(True, (512, 384)), (False, (768, 0))])
+def test_some_open_files_stay_free(monkeypatch, with_regions, shares):
+    monkeypatch.setattr(machine, "raise_file_limit", lambda: 1024)
+    assert machine.file_budget(with_regions) == shares
+
+
+@pytest.mark.parametrize(("usable", "budget"), [(2 << 30, 1 << 30), (64 << 30, 8 << 30)])
+def test_the_default_budget_is_half_of_the_memory_up_to_8_gib(monkeypatch, usable, budget):
+    monkeypatch.setattr("service.core.settings.usable_memory", lambda: usable)
+    assert Settings().memory_budget_bytes == budget

@@ -12,7 +12,8 @@ import pytest
 
 from service import Client
 from service.errors import LimitExceededError
-from tests.oracle import assert_close, check, lrn
+from tests.deploy.load import steady_load
+from tests.oracle import assert_close, lrn
 from tests.samples import STRONG, tensor
 from tests.servers import ROOT, free_port, running_server, wait_until
 
@@ -20,8 +21,7 @@ NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not NGINX, reason="nginx is not installed")]
 
 SETTINGS = {"backend": "numpy", "access_log": True, "log_format": "json", "max_body_bytes": "16MiB"}
-CALLERS, MOST_CALLS = 2, 20_000
-SMALL = (1, 16, 27, 27)
+CALLERS = 2
 LARGE = tensor((4, 96, 55, 55))  # beyond nginx's default limit of 1 MB
 
 
@@ -74,28 +74,6 @@ class Site:
             wait_until(lambda replica=replica, goal=goal: len(served(replica)) >= goal)
 
 
-@contextmanager
-def steady_load(url):
-    """Call until the block ends. A lost call or a wrong result is raised then."""
-    stop = threading.Event()
-
-    def call(first_seed):
-        for count in range(MOST_CALLS):
-            if stop.wait(0.005):
-                return count
-            x = tensor(SMALL, seed=first_seed + count)  # all differ, so a swapped reply would show
-            check(client.lrn(x, 5, **STRONG), x, 5, **STRONG)
-        raise AssertionError("the load ended before the test did")
-
-    with Client(url, trust_env=False) as client, ThreadPoolExecutor(CALLERS) as pool:
-        callers = [pool.submit(call, at * MOST_CALLS) for at in range(CALLERS)]
-        try:
-            yield
-        finally:
-            stop.set()
-            print(sum(caller.result() for caller in callers), "small calls, all correct")
-
-
 class HeldUpload(httpx.SyncByteStream):
     """A body that pauses after its first megabyte, until it is released."""
 
@@ -146,7 +124,7 @@ def site(tmp_path_factory):
 
 
 def test_a_rolling_restart_loses_no_call(site):
-    with steady_load(site.url):
+    with steady_load(site.url, CALLERS):
         site.wait_until_serving(*site.replicas)
         for index, old in enumerate(tuple(site.replicas)):
             before = len(served(old))
@@ -162,7 +140,7 @@ def test_a_rolling_restart_loses_no_call(site):
 
 def test_a_killed_replica_loses_no_call(site):
     victim, survivor = site.replicas
-    with steady_load(site.url):
+    with steady_load(site.url, CALLERS):
         site.wait_until_serving(victim, survivor)
         with calls_in_flight(site.url, victim) as retries:
             victim.process.kill()

@@ -1,10 +1,14 @@
 """Bounds on a worker's connections, and on the memory that they hold outside the budget."""
 
+import sys
 from typing import Protocol
 
 from service.core.settings import Settings
+from service.machine import file_budget
 
 _MIN_HELD_BYTES = 8 << 20
+# On Windows a worker's event loop uses select(), which fails beyond 512 sockets.
+_MAX_SELECTED = 400
 
 
 class Evictable(Protocol):
@@ -17,13 +21,18 @@ class ConnectionLimits:
     Beyond a limit the oldest of those are closed, so that a new client always gets in.
     """
 
-    def __init__(self, settings: Settings, max_connections: int) -> None:
-        self.settings, self.max_connections = settings, max_connections
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        files = file_budget(with_regions=settings.shared_memory).connections
+        if sys.platform == "win32" and settings.workers > 1:
+            files = _MAX_SELECTED
+        self.max_connections = min(settings.max_connections, files)
         self._max_held = max(settings.memory_budget_bytes // settings.workers // 8, _MIN_HELD_BYTES)
         self._evictable: dict[Evictable, int] = {}
         self._held = 0
 
     def track(self, connection: Evictable, held_bytes: int) -> None:
+        """Count a connection as evictable, and as holding this many bytes."""
         self._held += held_bytes - self._evictable.get(connection, 0)
         self._evictable[connection] = held_bytes
         while self._held > self._max_held:

@@ -4,7 +4,7 @@ import errno
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from service.core.settings import Settings
@@ -16,21 +16,18 @@ _NOT_ON_THIS_MACHINE = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 @contextmanager
 def bound_sockets(settings: Settings) -> Iterator[list[socket.socket]]:
     """Bind, but do not listen: callers are refused until a worker serves."""
-    try:
-        sockets = [_bind_unix(settings.uds)] if settings.uds else _bind_tcp(settings)
-    except (OSError, UnicodeError) as error:
-        place = settings.uds or f"{settings.host} port {settings.port}"
-        raise OSError(
-            f"cannot listen on {place}: {getattr(error, 'strerror', 0) or error}"
-        ) from None
-    own_file = settings.uds and settings.uds.stat()
-    try:
+    with ExitStack() as cleanup:
+        try:
+            sockets = (
+                [_bind_unix(settings.uds, cleanup)]
+                if settings.uds
+                else _bind_tcp(settings.host, settings.port, cleanup)
+            )
+        except (OSError, UnicodeError) as error:
+            place = settings.uds or f"{settings.host} port {settings.port}"
+            reason = getattr(error, "strerror", None) or error
+            raise OSError(f"cannot listen on {place}: {reason}") from None
         yield sockets
-    finally:
-        # While this server drained, its successor may have taken the path.
-        with suppress(OSError):
-            if settings.uds and own_file and os.path.samestat(own_file, settings.uds.stat()):
-                settings.uds.unlink()
 
 
 def url_of(listener: socket.socket, tls: bool) -> str:
@@ -41,25 +38,34 @@ def url_of(listener: socket.socket, tls: bool) -> str:
     return f"{'https' if tls else 'http'}://{host}:{address[1]}"
 
 
-def _bind_unix(path: Path) -> socket.socket:
-    """The file gets its mode from the umask, and that decides who may connect."""
+def _bind_unix(path: Path, cleanup: ExitStack) -> socket.socket:
+    """Bind a Unix socket. Its mode comes from the umask, and decides who may connect."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         if probe.connect_ex(str(path)) == errno.ECONNREFUSED and path.is_socket():
             path.unlink()  # left by a server that was killed
-    listener = socket.socket(socket.AF_UNIX)
+    listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
     listener.bind(str(path))
+    cleanup.callback(_unlink_unless_replaced, path, path.stat().st_mtime_ns)
     return listener
 
 
-def _bind_tcp(settings: Settings) -> list[socket.socket]:
+def _unlink_unless_replaced(path: Path, made_at: int) -> None:
+    """Remove the socket's file, unless a new server took the path while this one drained."""
+    with suppress(OSError):
+        if path.stat().st_mtime_ns == made_at:  # inode numbers are used again at once
+            path.unlink()
+
+
+def _bind_tcp(name: str, port: int, cleanup: ExitStack) -> list[socket.socket]:
     """Bind every address of the host's name, all to one port."""
-    found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+    found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
     sockets: list[socket.socket] = []
-    for family, _, _, _, (host, port, *more) in dict.fromkeys(found):
+    for family, _, _, _, (host, _, *more) in dict.fromkeys(found):
         try:
             # asyncio turns Nagle's delay off only on sockets that name their protocol.
             listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+            cleanup.enter_context(listener)
             if os.name == "posix":  # on Windows this would let two servers have one port
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             if family == socket.AF_INET6:  # so that :: means all addresses on every system

@@ -1,0 +1,46 @@
+"""`lrn serve`, with routes by which a test hangs or fails the process that answers them."""
+
+import os
+import sys
+import time
+
+from fastapi import Request
+
+from service import supervisor
+from service.cli import main
+from service.errors import BackendUnavailableError
+from service.web.dependencies import engine_of
+from service.web.ops_routes import router
+
+BREAKABLE = (sys.executable, "-m", __spec__.name)
+
+
+async def pid():
+    return os.getpid()
+
+
+async def hang():
+    print("hanging", flush=True)
+    time.sleep(600)
+
+
+async def fail(http: Request):
+    engine_of(http).fail(BackendUnavailableError("the device is lost"))
+
+
+async def agree(http: Request):
+    return engine_of(http).workers.agree("test", os.getpid())
+
+
+async def lock(http: Request):
+    """Take a lock of the workers, and keep it."""
+    http.app.state.lock = engine_of(http).workers.lock("test")
+    http.app.state.lock.__enter__()
+
+
+if __name__ in ("__main__", "__mp_main__"):  # the second is a worker
+    for route in (pid, hang, fail, agree, lock):
+        router.add_api_route(f"/{route.__name__}", route)
+if __name__ == "__main__":
+    supervisor.HUNG_SECONDS = float(os.environ.get("HUNG_SECONDS", supervisor.HUNG_SECONDS))
+    sys.exit(main(["serve"]))
