@@ -43,8 +43,7 @@ services:
     image: lrn-service:cpu
     build: { context: ., target: cpu }
     network_mode: none
-    ipc: shareable
-    shm_size: 1g
+    volumes: ["cache:/var/cache/lrn", "shared:/dev/shm"]
     environment:
       LRN_SHARED_MEMORY: "true"
       LRN_UDS: /dev/shm/lrn.sock
@@ -54,9 +53,8 @@ services:
     profiles: [sidecar]
     image: lrn-service:cpu
     command: [python, /app/caller.py]
-    volumes: ["./deploy/sidecar/caller.py:/app/caller.py:ro"]
+    volumes: ["./deploy/sidecar/caller.py:/app/caller.py:ro", "shared:/dev/shm"]
     network_mode: none
-    ipc: service:sidecar
     init: true
     environment:
       LRN_UDS: /dev/shm/lrn.sock
@@ -65,3 +63,6 @@ services:
 
 volumes:
   cache:
+  # A container's own /dev/shm is made anew when it restarts, which would cut the caller off.
+  shared:
+    driver_opts: { type: tmpfs, device: tmpfs, o: "size=1g,mode=1777" }

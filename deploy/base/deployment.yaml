@@ -40,9 +40,10 @@ spec:
             - { name: LRN_DRAIN_SECONDS, value: "10" }
             - { name: LRN_SHUTDOWN_TIMEOUT_SECONDS, value: "25" }
             - { name: LRN_LOG_FORMAT, value: json }
+            # A pod waits for this Secret, and never serves without a key.
             - name: LRN_API_KEY
               valueFrom:
-                secretKeyRef: { name: lrn, key: api-key, optional: true }
+                secretKeyRef: { name: lrn, key: api-key }
           resources:
             # Half of the memory limit becomes the budget for requests, so all of it is requested.
             requests: { cpu: "1", memory: 2Gi }

@@ -1,11 +1,16 @@
 """Stands for your program: it calls the server beside it through shared memory."""
 
 import os
+import signal
+import sys
 import time
 
 import numpy as np
 
 from service import Client
+
+# A container's first process ignores SIGTERM unless it has a handler.
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 with Client(uds=os.environ["LRN_UDS"], api_key=os.environ.get("LRN_API_KEY")) as client:
     x, y = (client.shared_array((8, 96, 55, 55)) for _ in range(2))

@@ -17,14 +17,17 @@ def health_check(**settings):
     return result.returncode, result.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
 def test_it_needs_no_key_and_fails_while_the_server_drains():
     with running_server(backend="numpy", api_key="secret", drain_seconds=60) as server:
         assert health_check(host="0.0.0.0", port=server.port) == (0, "")
         server.process.terminate()
         wait_until(lambda: server.http.get("/health/ready").status_code == 503)
         status, said = health_check(port=server.port)
+        page = server.http.get("/metrics", headers={"Authorization": "Bearer secret"}).text
         server.process.kill()
-    assert status == 1
+    assert (status, "lrn_ready 0.0" in page) == (1, True)
     assert said.startswith("not ready: 503")
 
 
