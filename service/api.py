@@ -15,9 +15,10 @@ from service.version import __version__
 from service.web import lrn_bodies, lrn_openapi, openapi, ops_routes, region_routes, v2_routes
 from service.web.connections.balancing import BalancingMiddleware
 from service.web.cors import CorsMiddleware
-from service.web.dependencies import OpenCall
+from service.web.exchange import Exchange
 from service.web.middleware import ServiceMiddleware
 from service.web.schemas import REQUEST_MODELS
+from service.web.transfer import transfer_of
 
 __all__ = ["Settings", "create_app"]
 
@@ -30,21 +31,21 @@ router = APIRouter(tags=["Operator"], generate_unique_id_function=lambda route: 
 
 
 @router.post("/lrn", summary="Normalise a tensor", **lrn_openapi.operator(LrnDescriptor))
-async def lrn(call: OpenCall) -> Response:
+async def lrn(http: Request) -> Response:
     """The body is JSON, raw bytes or a .npy file, and the reply takes the same form."""
-    return await lrn_bodies.operate(call, LrnDescriptor)
+    return await lrn_bodies.operate(Exchange(http), LrnDescriptor)
 
 
 @router.post("/lrn/grad", summary="Compute the gradient", **lrn_openapi.operator(LrnGradDescriptor))
-async def lrn_grad(call: OpenCall) -> Response:
+async def lrn_grad(http: Request) -> Response:
     """As /lrn. Raw and .npy bodies hold input and then input_gradient."""
-    return await lrn_bodies.operate(call, LrnGradDescriptor)
+    return await lrn_bodies.operate(Exchange(http), LrnGradDescriptor)
 
 
 @router.post("/lrn/validate", summary="Check a descriptor", **lrn_openapi.validation())
-async def validate(call: OpenCall) -> Response:
+async def validate(http: Request) -> Response:
     """Returns the descriptor normalised, and the byte lengths that it implies."""
-    return await lrn_bodies.validate(call)
+    return await lrn_bodies.validate(transfer_of(http.scope))
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
@@ -68,6 +69,7 @@ def app_around(engine: Engine) -> FastAPI:
         version=__version__,
         description=_DESCRIPTION,
         servers=[{"url": settings.root_path}] if settings.root_path else None,
+        routes=router.routes,  # an included router would take longer to match, at every request
         lifespan=lifespan,
         docs_url=None,
         redoc_url=None,
@@ -75,7 +77,7 @@ def app_around(engine: Engine) -> FastAPI:
         exception_handlers={HTTPException: _leave_to_middleware},
     )
     app.state.engine = engine
-    for each in (router, v2_routes.router, region_routes.router, ops_routes.router):
+    for each in (v2_routes.router, region_routes.router, ops_routes.router):
         app.include_router(each)
     app.add_middleware(ServiceMiddleware, engine=engine)
     if engine.workers.size > 1:

@@ -45,12 +45,9 @@ class Admission:
         self._shares = (budget // 64, budget // 16 - budget // 64, self.largest)
         self._queue_size, self._on_change = queue_size, on_change
         self._used = [0] * len(Lane)
+        self.used = 0  # by all lanes
         self._queues: list[list[_Waiter]] = [[] for _ in Lane]
         self.arrivals = itertools.count()
-
-    @property
-    def used(self) -> int:
-        return sum(self._used)
 
     @property
     def waiting(self) -> int:
@@ -77,6 +74,10 @@ class Admission:
         self._assign(reservation, size, lane)
         self._admit_waiters()
         return True
+
+    def release(self, reservation: "Reservation") -> None:
+        self._assign(reservation, 0, reservation.lane)
+        self._admit_waiters()
 
     async def wait(self, reservation: "Reservation", size: int, lane: Lane, seconds: float) -> None:
         queue = self._queues[lane]
@@ -106,6 +107,7 @@ class Admission:
     def _assign(self, reservation: "Reservation", size: int, lane: Lane) -> None:
         self._used[reservation.lane] -= reservation.size
         self._used[lane] += size
+        self.used += size - reservation.size
         reservation.size, reservation.lane = size, lane
 
     def _admit_waiters(self) -> None:
@@ -144,4 +146,4 @@ class Reservation:
 
     def release(self) -> None:
         if self.size:
-            self._admission.try_resize(self, 0, self.lane)
+            self._admission.release(self)

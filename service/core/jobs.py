@@ -1,9 +1,8 @@
 """A job is a descriptor that is within the limits, with the back end that will run it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
-
-import numpy as np
 
 from service.core.buffers import Allocator, pageable
 from service.core.regions import SharedTensor
@@ -16,39 +15,36 @@ from service.spec.descriptor import Descriptor
 
 class Job(NamedTuple):
     descriptor: Descriptor
-    shared: Mapping[str, SharedTensor]  # the operands that lie in shared memory, by name
     backend: Backend
     plan: Plan
-    allocator: Allocator  # for the other operands' buffers
+    allocator: Allocator  # for the buffers of the operands that are not shared
     scratch_bytes: int
     tensor_bytes: int  # of the largest tensor; the time to compute is linear in it
-    overlapping: list[str]  # the inputs that the output would overwrite
-
-    @property
-    def shared_output(self) -> SharedTensor | None:
-        return self.shared.get(self.descriptor.output_name())
+    shared: Mapping[str, SharedTensor] = {}  # the operands that lie in shared memory, by name
+    shared_output: SharedTensor | None = None
+    overlapping: Sequence[str] = ()  # the inputs that the output would overwrite
+    gpu_operands: int = 0  # how many lie in CUDA regions
 
     def run(self, inputs: Mapping[str, Array], out: Array) -> None:
-        """`inputs` holds those that are not shared."""
-        backend = self.backend
-        if _any_on_gpu(self.shared):
-            with backend.own_stream():
-                backend.compute_mixed(self.descriptor.parameters, self._all_inputs(inputs), out)
-            return
-        arrays = self._all_inputs(inputs)
-        if self.plan.beta and all(map(is_dense, (*arrays, out))):  # Beta 0 needs no kernel
+        """Compute into `out`. `inputs` holds those that are not shared."""
+        if self.gpu_operands:
+            with self.backend.own_stream():
+                self._run(inputs, out)
+        else:
+            self._run(inputs, out)
+
+    def _run(self, inputs: Mapping[str, Array], out: Array) -> None:
+        descriptor, backend = self.descriptor, self.backend
+        arrays = []
+        for name in descriptor.inputs:
+            array = inputs[name] if name in inputs else self.shared[name].array
+            arrays.append(array.copy("K") if name in self.overlapping else array)
+        if 0 < self.gpu_operands < len(descriptor.operands):
+            backend.compute_mixed(descriptor.parameters, arrays, out)
+        elif self.plan.beta and all(map(is_dense, (*arrays, out))):  # Beta 0 needs no kernel
             backend.run(self.plan, arrays, out)
         else:
-            backend.compute(self.descriptor.parameters, arrays, out)
-
-    def _all_inputs(self, inputs: Mapping[str, Array]) -> list[Array]:
-        arrays = {name: each.array for name, each in self.shared.items()} | dict(inputs)
-        arrays |= {name: arrays[name].copy("K") for name in self.overlapping}
-        return [arrays[name] for name in self.descriptor.inputs]
-
-
-def _any_on_gpu(shared: Mapping[str, SharedTensor]) -> bool:
-    return any(each.region.on_gpu for each in shared.values())
+            backend.compute(descriptor.parameters, arrays, out)
 
 
 def make_job(
@@ -57,6 +53,36 @@ def make_job(
     backend: Backend,
     max_tensor_bytes: int,
 ) -> Job:
+    if not shared:
+        return _planned(descriptor, backend, max_tensor_bytes, ())
+    itemsize = descriptor.output.dtype.itemsize
+    unaligned = tuple(name for name, it in shared.items() if it.span.start % itemsize)
+    job = _planned(descriptor, backend, max_tensor_bytes, unaligned)
+    output = shared.get(descriptor.output_name())
+    overlapping = [
+        name for name, it in shared.items() if output and it is not output and it.overlaps(output)
+    ]
+    on_gpu = [name for name, it in shared.items() if it.region.on_gpu]
+    if on_gpu:  # repacking takes device memory then, but host operands go over whole
+        on_host = [name for name in descriptor.operands if name not in on_gpu]
+        outlines = [descriptor.operands[name].outline(name not in unaligned) for name in on_host]
+        scratch = sum(not is_dense(each) for each in outlines) * descriptor.output.packed_bytes
+    else:
+        scratch = job.scratch_bytes + len(overlapping) * descriptor.output.packed_bytes
+    return job._replace(
+        scratch_bytes=scratch,
+        shared=shared,
+        shared_output=output,
+        overlapping=overlapping,
+        gpu_operands=len(on_gpu),
+    )
+
+
+@lru_cache(maxsize=256)
+def _planned(
+    descriptor: Descriptor, backend: Backend, max_tensor_bytes: int, unaligned: tuple[str, ...]
+) -> Job:
+    """The job without its shared operands, which a cache must not keep alive."""
     sizes = [max(tensor.length, tensor.packed_bytes) for tensor in descriptor.tensors]
     for name, size in zip(descriptor.tensor_names, sizes, strict=True):
         if size > max_tensor_bytes:
@@ -64,19 +90,7 @@ def make_job(
                 f"{name}: expected at most {max_tensor_bytes:d} bytes (LRN_MAX_TENSOR_BYTES), "
                 f"found {size}; send a smaller batch"
             )
-    outlines = [
-        shared[name].array if name in shared else tensor.outline()
-        for name, tensor in descriptor.operands.items()
-    ]
+    outlines = [it.outline(name not in unaligned) for name, it in descriptor.operands.items()]
     plan, scratch = backend.forecast(descriptor.parameters, outlines)
-    output = shared.get(descriptor.output_name())
-    overlapping = [
-        name for name, it in shared.items() if output and it is not output and it.overlaps(output)
-    ]
-    if _any_on_gpu(shared):  # repacking takes device memory then, but host operands go over whole
-        copies = sum(isinstance(it, np.ndarray) and not is_dense(it) for it in outlines)
-        scratch = copies * descriptor.output.packed_bytes
-    else:
-        scratch += len(overlapping) * descriptor.output.packed_bytes
     allocator = backend.host_allocator() or pageable
-    return Job(descriptor, shared, backend, plan, allocator, scratch, max(sizes), overlapping)
+    return Job(descriptor, backend, plan, allocator, scratch, max(sizes))

@@ -6,14 +6,13 @@ What a request costs is worked out here and nowhere else.
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
-from types import TracebackType
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, TypeVar
 
 from service.core.admission import Reservation
 from service.core.buffers import SMALLEST_POOLED, Allocator, capacity, drop_pages, pageable
 from service.core.engine import Engine
 from service.core.jobs import Job
-from service.errors import BackendUnavailableError, OverloadedError
+from service.errors import OverloadedError
 from service.spec.arrays import Array
 from service.wire import PIECE_BYTES, envelope
 
@@ -32,7 +31,9 @@ _MAX_INLINE_BYTES = 8 << 10
 class Body(Protocol):
     """Where a request's bytes come from."""
 
-    seconds: float  # spent waiting for the client
+    @property
+    def seconds(self) -> float:
+        """The time spent waiting for the client."""
 
     async def read(self, most: int) -> memoryview:
         """The next bytes, or none at the end."""
@@ -52,34 +53,28 @@ def _with_overhead(size: float) -> int:
 
 
 class LrnRequest:
-    """Use it in a `with` block that lasts until the reply has been sent."""
+    """Holds a request's memory and times its stages. Close it when the reply has been sent."""
+
+    backend: str | None = None  # the one that has computed the result
+    _text: Array | None = None
+    _has_tensors = False
+    _compute_seconds = 0.0
+    _computed_at: float | None = None
 
     def __init__(self, engine: Engine, body: Body) -> None:
         engine.check_alive()
         self.engine, self._body = engine, body
         self._reservation = Reservation(engine.admission)
-        self._text: Array | None = None
-        self._has_tensors = False
-        self._compute_seconds = 0.0
-        self._computed_at: float | None = None
-        self.backend: str | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+    def close(self) -> None:
         self.release()
-        if isinstance(error, BackendUnavailableError):
-            self.engine.fail(error)
         if self._computed_at is not None:
-            seconds = self.seconds | {"download": time.perf_counter() - self._computed_at}
-            for stage, histogram in self.engine.metrics.stage_seconds.items():
-                histogram.observe(seconds[stage])
+            self.engine.metrics.count_stages(*self.seconds, time.perf_counter() - self._computed_at)
 
     @property
-    def seconds(self) -> dict[str, float]:
-        queue, upload = self._reservation.waited, self._body.seconds
-        return {"queue": queue, "upload": upload, "compute": self._compute_seconds}
+    def seconds(self) -> tuple[float, float, float]:
+        """The time in the queue, in the upload and in the computation."""
+        return self._reservation.waited, self._body.seconds, self._compute_seconds
 
     def release(self) -> None:
         self._text = None
@@ -158,27 +153,25 @@ class LrnRequest:
 
     async def compute(self, job: Job, inputs: Mapping[str, Array]) -> Array:
         """Returns the output's bytes, or None if they went to shared memory."""
-        if job.shared_output:
-            await self._compute_into(job, inputs, job.shared_output.array)
-            return None
-        tensor = job.descriptor.output
-        memory = await self.buffer(job, tensor.length)
-        if tensor.length > tensor.packed_bytes:  # padding must not show an earlier request's data
+        shared, tensor, backend = job.shared_output, job.descriptor.output, job.backend
+        memory: Array = None if shared else await self.buffer(job, tensor.length)
+        if not shared and tensor.length > tensor.packed_bytes:
+            # Padding must not show an earlier request's data.
             await self.run(lambda: memory.fill(0), tensor.length)
-        await self._compute_into(job, inputs, tensor.view(memory))
-        return memory
-
-    async def _compute_into(self, job: Job, inputs: Mapping[str, Array], out: Array) -> None:
-        engine, backend = self.engine, job.backend
+        out = shared.array if shared else tensor.view(memory)
         if not backend.is_warm(job.plan):
-            start = time.perf_counter()
-            # Other requests share the future, so this one's cancellation must not reach it.
-            await asyncio.shield(asyncio.wrap_future(engine.compiler.submit(backend, job.plan)))
-            self._compute_seconds += time.perf_counter() - start
+            await self._compile(job)
         # Even the smallest launch may wait for the GPU, which the event loop must never do.
         size = job.tensor_bytes + (_MAX_INLINE_BYTES if backend.on_gpu else 0)
         await self.run(lambda: job.run(inputs, out), size)
         self.backend, self._computed_at = backend.name, time.perf_counter()
+        return memory
+
+    async def _compile(self, job: Job) -> None:
+        start, compiled = time.perf_counter(), self.engine.compiler.submit(job.backend, job.plan)
+        # Other requests share the future, so this one's cancellation must not reach it.
+        await asyncio.shield(asyncio.wrap_future(compiled))
+        self._compute_seconds += time.perf_counter() - start
 
     async def run(self, work: Callable[[], T], size: int, holds_gil: bool = False) -> T:
         """Do work on about `size` bytes, unless the client has left before it can start."""

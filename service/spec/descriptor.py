@@ -35,6 +35,7 @@ from .tensor_descriptor import DirectMLModel, TensorDescriptor, unwrapped
 _DISPATCH_OPTIONS = ("bindings", "bindPoints", "executionFlags", "dmlCompileType")
 _DEFAULTS = Parameters._field_defaults
 _MAX_CACHED_BYTES = 2048
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 Float = Annotated[float, BeforeValidator(finite_float32)]
 
@@ -114,7 +115,7 @@ class Descriptor(DirectMLModel):
     @classmethod
     def parse_cached(cls, document: Any) -> Self:
         """`parse` for a JSON value, through the cache of `from_json`."""
-        return cls.from_json(json.dumps(document, separators=(",", ":")).encode())
+        return cls.from_json(_compact_json(document).encode())
 
     @classmethod
     def from_scalars(
@@ -145,7 +146,7 @@ class Descriptor(DirectMLModel):
     def operands(self) -> dict[str, TensorDescriptor]:
         return self.inputs | {self.output_name(): self.output}
 
-    @property
+    @cached_property
     def output(self) -> TensorDescriptor:
         return self.tensors[-1]
 
@@ -170,6 +171,18 @@ class Descriptor(DirectMLModel):
             for name, tensor in zip(self.tensor_names, self.tensors, strict=True)
         }
         return tensors | scalar_fields(self.parameters)
+
+    @cached_property
+    def canonical(self) -> Mapping[str, Any]:
+        """`normalised`, worked out once, for callers that only read it."""
+        return self.normalised()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.parameters, *((each.sizes, each.strides) for each in self.tensors)))
 
     def for_directml(self) -> dict[str, Any]:
         """Only DirectML's own fields. Refuses what this service takes and DirectML does not."""

@@ -24,6 +24,8 @@ def respelled(document: Any, names: Collection[str]) -> dict[str, Any]:
     """The object with its keys spelled as in `names`, whatever their case or underscores."""
     if not isinstance(document, Mapping):
         raise ValueError(f"expected a JSON object, found {_kind(document)}")
+    if all(map(names.__contains__, document)):
+        return dict(document)
     known = {folded(name): name for name in names}
     spellings: dict[str, str] = {}
     for key in document:

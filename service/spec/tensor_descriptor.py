@@ -138,7 +138,7 @@ class TensorDescriptor(DirectMLModel):
         if (elements := max(self.length, self.packed_bytes) // self.dtype.itemsize) > UINT_MAX:
             raise ValueError(f"DirectML takes at most {UINT_MAX} elements, found {elements}")
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         return DataType[self.data_type].dtype.newbyteorder("<")
 
@@ -165,12 +165,12 @@ class TensorDescriptor(DirectMLModel):
     def accepted_lengths(self) -> list[int]:
         return sorted({self.extent, (self.extent + 3) & -4, self.length})
 
-    def view(self, memory: Array) -> Array:
-        return np.ndarray(self.sizes, self.dtype, memory, 0, self.byte_strides)
+    def view(self, memory: Array, offset: int = 0) -> Array:
+        return np.ndarray(self.sizes, self.dtype, memory, offset, self.byte_strides)
 
-    def outline(self) -> Array:
+    def outline(self, aligned: bool = True) -> Array:
         """An array with this geometry and no memory behind it: never read its elements."""
-        anchor = np.empty(1, self.dtype)
+        anchor = np.ndarray(1, self.dtype, np.empty(2, self.dtype), offset=0 if aligned else 1)
         return np.lib.stride_tricks.as_strided(
             anchor, self.sizes, self.byte_strides, writeable=False
         )

@@ -1,11 +1,8 @@
 """A request's body: read in pieces, decompressed, and never longer than the limit."""
 
 import asyncio
-import time
 import zlib
 from typing import Any
-
-from fastapi import Request
 
 from service.errors import (
     LimitExceededError,
@@ -14,7 +11,7 @@ from service.errors import (
     safe_repr,
 )
 from service.spec import jsontext
-from service.web.transfer import SHORT_BODY_BYTES, ClientGoneError, Connection, connection_of
+from service.web.transfer import SHORT_BODY_BYTES, ClientGoneError, Connection, Transfer
 
 _INFLATED_PIECE = 1 << 17
 _GZIP, _ZLIB = 31, 15  # zlib's window bits for the two formats
@@ -22,33 +19,45 @@ _ENCODINGS = {"gzip": _GZIP, "x-gzip": _GZIP, "deflate": _ZLIB, "identity": None
 
 
 class BodyReader:
-    def __init__(self, http: Request, limit: int) -> None:
-        """Refuses what the headers alone rule out."""
-        self._receive, self._limit = http.receive, limit
-        self._connection = connection_of(http.scope)
-        headers = http.headers
-        declared = None if "transfer-encoding" in headers else headers.get("content-length")
+    """Reads a body only when asked. Its constructor refuses what the headers alone rule out."""
+
+    _inflater: Any = None
+    _produced = 0  # bytes so far, after decompression
+    _compressed, _pending = b"", memoryview(b"")
+
+    def __init__(self, transfer: Transfer) -> None:
+        self._transfer, self._limit = transfer, transfer.settings.max_body_bytes
+        headers = transfer.headers
+        declared = None if b"transfer-encoding" in headers else headers.get(b"content-length")
         self.length = None if declared is None else int(declared)  # None if it is not known
         self._check_length(self.length or 0)
-        encoding = ", ".join(headers.getlist("content-encoding")).lower() or "identity"
+        if b"content-encoding" in headers:
+            self._start_inflating()
+
+    def _start_inflating(self) -> None:
+        named = [value for name, value in self._transfer.header_list if name == b"content-encoding"]
+        encoding = b", ".join(named).decode("latin-1").lower() or "identity"
         if encoding not in _ENCODINGS:
             raise UnsupportedMediaError(
                 f"Content-Encoding: expected one of gzip and deflate, found {safe_repr(encoding)}"
             )
-        self._format, self._inflater = _ENCODINGS[encoding], None
+        self._format = _ENCODINGS[encoding]
         if self._format:
             self._inflater, self.length = zlib.decompressobj(self._format), None
-        self._received = self._produced = 0
-        self._compressed, self._pending = b"", memoryview(b"")
-        self._finished = False
-        self.seconds = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self._transfer.upload.waited
 
     def check_connected(self) -> None:
-        if self._connection and self._connection.lost:
+        connection = self._transfer.connection
+        if connection and connection.lost:
             raise ClientGoneError
 
     async def read_ahead(self) -> bool:
         """If the body is short, wait for all of it. Returns whether all of it has come."""
+        if self._produced == self.length:
+            return True
         if max(self.length or 0, self._produced) <= SHORT_BODY_BYTES:
             consumed = self._produced - len(self._pending)
             await self._gather(SHORT_BODY_BYTES + 1 - consumed)
@@ -69,7 +78,8 @@ class BodyReader:
         return bytes(self._pending[:size])
 
     async def _gather(self, size: int) -> None:
-        if len(self._pending) < size and (self._inflater or not self._finished):
+        """Read until `size` bytes are pending, or the body ends."""
+        if len(self._pending) < size and (self._inflater or not self._transfer.upload_finished):
             gathered = bytearray(self._pending)
             while len(gathered) < size and (piece := await self._next_piece()):
                 gathered += piece
@@ -81,15 +91,15 @@ class BodyReader:
         return data
 
     async def short_json(self, what: str) -> Any:
-        """A body this short counts against the connections' memory, so it needs no reservation."""
+        """Parse a short body. It counts against the connections' memory, not the budget."""
         jsontext.check_size(self.length or 0, what)
         return jsontext.parse_bytes(await self.take(jsontext.MAX_DESCRIPTOR_BYTES + 1), what)
 
     async def fill(self, target: memoryview) -> int:
         """Read until `target` is full or the body ends, and return the count."""
-        filled, connection = 0, self._connection
+        filled, transfer, connection = 0, self._transfer, self._transfer.connection
         while filled < len(target):
-            in_socket = not (self._pending or self._inflater or self._finished)
+            in_socket = not (self._pending or self._inflater or transfer.upload_finished)
             if in_socket and connection and not connection.can_receive:
                 filled += await self._fill_directly(connection, target[filled:])
             elif piece := await self.read(len(target) - filled):
@@ -100,6 +110,7 @@ class BodyReader:
         return filled
 
     async def _fill_directly(self, connection: Connection, target: memoryview) -> int:
+        """Let the connection read the socket straight into `target`."""
         connection.divert(target)
         try:
             self._pending = memoryview(await self._receive_message())
@@ -114,25 +125,20 @@ class BodyReader:
         return piece
 
     async def _receive_piece(self) -> bytes:
-        while not self._finished:
+        while not self._transfer.upload_finished:
             if body := await self._receive_message():
                 return body
         return b""
 
     async def _receive_message(self) -> bytes:
-        start = time.perf_counter()
-        message = await self._receive()
-        self.seconds += time.perf_counter() - start
-        self._finished = not message.get("more_body", False)
-        body: bytes = message.get("body", b"")
-        self._received += len(body)
-        self._check_length(self._received)
+        body: bytes = (await self._transfer.receive()).get("body", b"")
+        self._check_length(self._transfer.upload.moved)
         return body
 
     async def _inflate_piece(self) -> bytes:
         while True:
             await asyncio.sleep(0)  # a little input may expand for a long time
-            inflater: Any = self._inflater
+            inflater = self._inflater
             compressed = self._compressed or await self._receive_piece()
             if inflater.eof:
                 if not compressed:

@@ -10,29 +10,34 @@ from service.errors import InvalidTensorError
 from service.spec.arrays import Array
 from service.spec.descriptor import Descriptor
 from service.spec.tensor_descriptor import TensorDescriptor
-from service.web.dependencies import Call
+from service.web.exchange import Exchange
 from service.web.region_routes import allowed_regions
 from service.wire import PIECE_BYTES, base64_text, binary, envelope, numbers
 from service.wire.envelope import Envelope, TensorText
 
 
-async def read_envelope(call: Call, tensor_keys: Collection[str], length: int | None) -> Envelope:
+async def read_envelope(
+    exchange: Exchange, tensor_keys: Collection[str], length: int | None
+) -> Envelope:
     """Read `length` bytes of JSON, or the whole body if it is None."""
     if length is None:
-        if call.body.length is None:
-            await call.body.read_ahead()  # a short body turns out to have a length
-        length = call.body.length
-    text = await call.request.read_json(length)
-    return await call.request.run(lambda: envelope.split(text, tensor_keys), len(text))
+        if exchange.body.length is None:
+            await exchange.body.read_ahead()  # a short body turns out to have a length
+        length = exchange.body.length
+    text = await exchange.request.read_json(length)
+    return await exchange.request.run(lambda: envelope.split(text, tensor_keys), len(text))
 
 
-async def job(call: Call, descriptor: Descriptor, references: Mapping[str, Reference]) -> Job:
+async def job(
+    exchange: Exchange, descriptor: Descriptor, references: Mapping[str, Reference]
+) -> Job:
     """The job, with the tensors that the request gives by reference found in their regions."""
     shared = {}
-    for name, reference in references.items():
-        regions = await allowed_regions(call.http)
-        shared[name] = regions.resolve(name, reference, descriptor.operands[name])
-    return call.request.engine.job(descriptor, shared)
+    if references:
+        regions = await allowed_regions(exchange.http)
+        for name, reference in references.items():
+            shared[name] = regions.resolve(name, reference, descriptor.operands[name])
+    return exchange.request.engine.job(descriptor, shared)
 
 
 class TextInput(NamedTuple):
@@ -59,10 +64,12 @@ class TextInput(NamedTuple):
             )
         return self.tensor.packed_bytes
 
-    async def decode(self, call: Call, job: Job) -> Array:
-        memory = await call.request.buffer(job, self.buffer_bytes)
+    async def decode(self, exchange: Exchange, job: Job) -> Array:
+        memory = await exchange.request.buffer(job, self.buffer_bytes)
         decode = self._from_base64 if self.text.is_string else self._from_numbers
-        await call.request.run(lambda: decode(memory), len(self.text.text), not self.text.is_string)
+        await exchange.request.run(
+            lambda: decode(memory), len(self.text.text), not self.text.is_string
+        )
         return self.tensor.view(memory)
 
     def _from_numbers(self, memory: Array) -> None:
@@ -79,8 +86,8 @@ class TextInput(NamedTuple):
 
 
 async def admit(
-    call: Call, job: Job, texts: Collection[TextInput], raw_bytes: Sequence[int] = ()
+    exchange: Exchange, job: Job, texts: Collection[TextInput], raw_bytes: Sequence[int] = ()
 ) -> None:
     buffers = [each.buffer_bytes for each in texts]
     longest_numbers = max((each.numbers_bytes for each in texts), default=0)
-    await call.request.admit(job, [*buffers, *raw_bytes], longest_numbers)
+    await exchange.request.admit(job, [*buffers, *raw_bytes], longest_numbers)

@@ -1,7 +1,7 @@
 """The forms of POST /lrn and /lrn/grad. Each is admitted, reads, computes and replies."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -22,9 +22,11 @@ from service.spec.fields import NOT_IN_DESCRIPTORS, respelled, validated
 from service.spec.hints import folded
 from service.spec.parameters import scalar_fields
 from service.web import json_bodies, responses
-from service.web.dependencies import Call
+from service.web.body_reader import BodyReader
+from service.web.exchange import Exchange
 from service.web.json_bodies import TextInput
 from service.web.schemas import RegionReference
+from service.web.transfer import Transfer
 from service.wire import BINARY, JSON, NPY, binary, npy, numbers, query
 from service.wire.envelope import may_be_json
 from service.wire.scalars import Scalars
@@ -34,41 +36,40 @@ _UNDECLARED = ("", "application/x-www-form-urlencoded", "text/plain")
 _NUMBERS_AS_TEXT = re.compile(rb"[\[\s]*-?[\d.]+(e[-+]?\d+)?[\],;\s][-+.,;\de\[\]\s]*", re.I)
 
 
-async def operate(call: Call, kind: type[Descriptor]) -> Response:
-    form = await _recognise(call)
+async def operate(exchange: Exchange, kind: type[Descriptor]) -> Response:
+    declared = _media_type(exchange.headers)
+    form = declared if declared in _FORMS else await _recognise(exchange, declared)
     # Parameters in a place that the form does not read would be ignored without a word.
-    if form != NPY and call.http.scope["query_string"]:
-        names = map(folded, query.parse(call.http.scope["query_string"]))
+    if form != NPY and exchange.http.scope["query_string"]:
+        names = map(folded, query.parse(exchange.http.scope["query_string"]))
         advice = next(filter(None, map(NOT_IN_DESCRIPTORS.get, names)), "use the descriptor")
         raise InvalidDescriptorError(
             f"query: only {NPY} takes parameters there, found {form}; {advice}"
         )
-    if form != BINARY and "lrn-descriptor" in call.http.headers:
+    if form != BINARY and b"lrn-descriptor" in exchange.headers:
         raise InvalidDescriptorError(f"LRN-Descriptor: only {BINARY} takes it, found {form}")
-    return await _FORMS[form](call, kind)
+    return await _FORMS[form](exchange, kind)
 
 
-async def validate(call: Call) -> Response:
-    if (declared := _media_type(call)) not in (JSON, *_UNDECLARED):
+async def validate(transfer: Transfer) -> Response:
+    if (declared := _media_type(transfer.headers)) not in (JSON, *_UNDECLARED):
         raise UnsupportedMediaError(f"Content-Type: expected {JSON}, found {safe_repr(declared)}")
-    summary = parse_either(await call.body.short_json("descriptor")).summary()
+    summary = parse_either(await BodyReader(transfer).short_json("descriptor")).summary()
     return Response(orjson.dumps(summary), media_type=JSON)
 
 
-def _media_type(call: Call) -> str:
-    return call.http.headers.get("content-type", "").partition(";")[0].strip().lower()
+def _media_type(headers: Mapping[bytes, bytes]) -> str:
+    return headers.get(b"content-type", b"").partition(b";")[0].strip().lower().decode("latin-1")
 
 
-async def _recognise(call: Call) -> str:
-    declared = _media_type(call)
-    if declared in _FORMS:
-        return declared
+async def _recognise(exchange: Exchange, declared: str) -> str:
+    """The form of a request whose Content-Type names none."""
     if declared in _UNDECLARED:
-        if "lrn-descriptor" in call.http.headers:
+        if b"lrn-descriptor" in exchange.headers:
             if declared == "text/plain":  # fetch sends this type only for a string
                 raise _text_as_binary(declared)
             return BINARY
-        start = await call.body.peek(npy.PREFIX_BYTES)
+        start = await exchange.body.peek(npy.PREFIX_BYTES)
         if start.startswith(npy.MAGIC):
             return NPY
         if may_be_json(start):
@@ -87,8 +88,8 @@ def _text_as_binary(found: str) -> UnsupportedMediaError:
     )
 
 
-async def _binary(call: Call, kind: type[Descriptor]) -> Response:
-    http, body, request = call
+async def _binary(exchange: Exchange, kind: type[Descriptor]) -> Response:
+    http, body, request = exchange.http, exchange.body, exchange.request
     texts = http.headers.getlist("lrn-descriptor")
     if len(texts) != 1:
         raise InvalidDescriptorError(
@@ -97,24 +98,28 @@ async def _binary(call: Call, kind: type[Descriptor]) -> Response:
         )
     job = request.engine.job(kind.from_json(texts[0].encode("latin-1"), "LRN-Descriptor"))
     tensors = job.descriptor.inputs
-    if body.length is not None:
-        binary.offsets(tensors, body.length)  # a wrong length is refused before the upload
+    # A wrong length is refused before the upload, if the headers give it.
+    starts = None if body.length is None else binary.offsets(tensors, body.length)
     size = body.length or binary.longest(tensors)
     await request.admit(job, [size, binary.realigning_bytes(tensors)])
     memory = await request.buffer(job, size)
-    length = await body.fill(memoryview(memory))
+    length = await body.fill(memory.data)
     if await body.peek(1):
         raise binary.wrong_length(tensors, "more")
+    if starts is None or length != size:
+        starts = binary.offsets(tensors, length)
     # curl names the same type for text as for bytes, and text may happen to have the right length.
-    if _media_type(call) != BINARY and _NUMBERS_AS_TEXT.fullmatch(memory.data[: min(length, 256)]):
+    is_text = _NUMBERS_AS_TEXT.fullmatch(memory.data, 0, min(length, 256))
+    if is_text and _media_type(exchange.headers) != BINARY:
         raise _text_as_binary("numbers as text")
-    starts = zip(tensors.items(), binary.offsets(tensors, length), strict=True)
-    inputs = {name: tensor.view(memory[at:]) for (name, tensor), at in starts}
-    return responses.raw_reply(call, BINARY, b"", await request.compute(job, inputs))
+    inputs = {
+        name: tensors[name].view(memory, at) for name, at in zip(tensors, starts, strict=True)
+    }
+    return responses.raw_reply(exchange, BINARY, b"", await request.compute(job, inputs))
 
 
-async def _npy(call: Call, kind: type[Descriptor]) -> Response:
-    http, body, request = call
+async def _npy(exchange: Exchange, kind: type[Descriptor]) -> Response:
+    http, body, request = exchange.http, exchange.body, exchange.request
     scalars, names = Scalars.read(query.parse(http.scope["query_string"])), kind.input_names()
     headers: list[npy.Header] = []
     memories = {}
@@ -139,12 +144,12 @@ async def _npy(call: Call, kind: type[Descriptor]) -> Response:
     inputs = {name: tensor.view(memories[name]) for name, tensor in descriptor.inputs.items()}
     output = await request.compute(job, inputs)
     start = npy.write_header(descriptor.output.dtype, header.shape)
-    return responses.raw_reply(call, NPY, start, output)
+    return responses.raw_reply(exchange, NPY, start, output)
 
 
-async def _json(call: Call, kind: type[Descriptor]) -> Response:
+async def _json(exchange: Exchange, kind: type[Descriptor]) -> Response:
     names, output_name = kind.input_names(), kind.output_name()
-    envelope = await json_bodies.read_envelope(call, names, None)
+    envelope = await json_bodies.read_envelope(exchange, names, None)
     fields = _fields(envelope.document, ("descriptor", *names), output_name)
     references = {
         name: validated(RegionReference, value, name, nested=True).reference
@@ -159,23 +164,23 @@ async def _json(call: Call, kind: type[Descriptor]) -> Response:
         )
     descriptor = kind.parse_cached(fields["descriptor"])
     stored = _packed(descriptor, references) if as_numbers else descriptor
-    job = await json_bodies.job(call, stored, references)
+    job = await json_bodies.job(exchange, stored, references)
     sources = [
         TextInput(name, text, stored.inputs[name], stored.output.sizes)
         for name, text in texts.items()
     ]
-    await json_bodies.admit(call, job, sources)
-    inputs = {each.name: await each.decode(call, job) for each in sources}
-    output = await call.request.compute(job, inputs)
+    await json_bodies.admit(exchange, job, sources)
+    inputs = {each.name: await each.decode(exchange, job) for each in sources}
+    output = await exchange.request.compute(job, inputs)
 
-    document = {"descriptor": descriptor.normalised(), output_name: fields.get(output_name)}
+    document = {"descriptor": descriptor.canonical, output_name: fields.get(output_name)}
     if output_name in references:
-        return responses.json_reply(call, document)
+        return responses.json_reply(exchange, document)
     if not as_numbers:
-        return responses.base64_reply(call, document, output)
+        return responses.base64_reply(exchange, document, output)
     array = stored.output.view(output)
     nested = numbers.is_nested(sources[0].text.text)
-    return await responses.numbers_reply(call, document, array if nested else array.ravel())
+    return await responses.numbers_reply(exchange, document, array if nested else array.ravel())
 
 
 def _fields(document: Any, required: tuple[str, ...], optional: str) -> dict[str, Any]:
@@ -189,8 +194,10 @@ def _fields(document: Any, required: tuple[str, ...], optional: str) -> dict[str
 
 
 def _packed(descriptor: Descriptor, shared: Collection[str]) -> Descriptor:
-    """Numbers are in N, C, H, W order, whatever the strides say about bytes."""
+    """The descriptor with no strides but on shared tensors: numbers are in N, C, H, W order."""
     first, tensors = descriptor.input_tensor, descriptor.operands.items()
+    if all(tensor.strides is None and tensor.length == first.packed_bytes for _, tensor in tensors):
+        return descriptor
     strides = [tensor.strides if name in shared else None for name, tensor in tensors]
     return descriptor.from_scalars(
         scalar_fields(descriptor.parameters), DataType[first.data_type], first.sizes, strides

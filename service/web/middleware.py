@@ -8,13 +8,13 @@ import re
 import time
 import traceback
 
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.core.engine import Engine
 from service.errors import (
+    BackendUnavailableError,
     LrnError,
     MethodNotAllowedError,
     NotFoundError,
@@ -25,7 +25,7 @@ from service.errors import (
 )
 from service.web.problems import error_response, is_v2_path
 from service.web.request_log import Outcome, RequestLog
-from service.web.transfer import ClientGoneError, Transfer
+from service.web.transfer import TRANSFER_KEY, ClientGoneError, Transfer
 
 _HEALTH_PATHS = "(/v2)?/health/(live|ready)"
 _PUBLIC_PATHS = {"docs": r"/|/docs(/[^/]+)?|/openapi\.json", "metrics": "/metrics"}
@@ -35,7 +35,7 @@ _logger = logging.getLogger("lrn")
 
 
 class ServiceMiddleware:
-    """Plain ASGI, since Starlette's BaseHTTPMiddleware would copy every body."""
+    """Written as plain ASGI, because Starlette's BaseHTTPMiddleware would copy every body."""
 
     def __init__(self, app: ASGIApp, engine: Engine) -> None:
         self._app, self._engine = app, engine
@@ -51,64 +51,76 @@ class ServiceMiddleware:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        start, method, headers = time.perf_counter(), scope["method"], Headers(scope=scope)
+        start, method = time.perf_counter(), scope["method"]
         if method == "HEAD":  # the server leaves the body out
             scope = {**scope, "method": "GET"}
-        request_id = self._log.request_id(headers.get("x-request-id", ""))
-        head: Message = {}
-
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
-                head.update(message)
-            await send(message)
-
-        transfer = Transfer(scope, receive, send_with_id, self._engine.settings)
-        refusal = None
+        transfer = Transfer(scope, receive, send, self._engine.settings, self._log)
+        refusal, connection = None, transfer.connection
         try:
             try:
-                self._check_key(scope, headers)
-                await self._app(scope, transfer.receive, transfer.send)
+                await self._run_app(scope, transfer)
             except ClientGoneError:
                 raise
             except Exception as error:
-                refusal, more_headers = _as_refusal(error, scope, request_id)
+                refusal, more_headers = _as_refusal(error, scope, transfer.request_id)
                 # The frames hold the request's buffers, which must not outlive its reservation.
                 traceback.clear_frames(error.__traceback__)
-                if head:
+                if transfer.status:
                     raise ClientGoneError from None
             if refusal:
-                await _refuse(transfer, scope, headers, refusal, more_headers)
+                await _refuse(transfer, scope, refusal, more_headers)
         except (ClientGoneError, UploadTimeoutError, asyncio.CancelledError) as reason:
             traceback.clear_frames(reason.__traceback__)
-            if transfer.connection:
-                transfer.connection.hang_up()
+            if connection:
+                connection.hang_up()
             if refusal is None:
-                head["status"] = _CLIENT_GONE
+                transfer.status = _CLIENT_GONE
             if isinstance(reason, asyncio.CancelledError) and not self._engine.draining:
                 raise
         finally:
-            outcome = Outcome(
-                request_id=request_id,
-                method=method,
-                route=_route_template(scope),
-                status=head.get("status", _CLIENT_GONE),
-                code=refusal.code if refusal else None,
-                backend=dict(head.get("headers", ())).get(b"lrn-backend", b"").decode() or None,
-                received_bytes=transfer.upload.moved,
-                sent_bytes=0 if method == "HEAD" else transfer.download.moved,
-                seconds=round(time.perf_counter() - start, 6),
-            )
-            self._log.record(outcome)
+            # A connection counts the requests that it refuses itself, before their reply begins.
+            if not (connection and connection.refused and transfer.status in (None, _CLIENT_GONE)):
+                self._log.record(_outcome(transfer, scope, method, refusal, start))
 
-    def _check_key(self, scope: Scope, headers: Headers) -> None:
-        if not self._key_digest or self._open_paths.fullmatch(_own_path(scope)):
-            return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        # Comparing digests keeps the time from telling the key's length either.
-        digest = hashlib.sha256(key.strip().encode()).digest()
-        if not hmac.compare_digest(digest, self._key_digest) or scheme.lower() != "bearer":
-            raise UnauthorizedError("Authorization: expected 'Bearer' and this server's API key")
+    async def _run_app(self, scope: Scope, transfer: Transfer) -> None:
+        if self._key_digest and not self._open_paths.fullmatch(_own_path(scope)):
+            _check_key(transfer.headers.get(b"authorization", b""), self._key_digest)
+        scope[TRANSFER_KEY] = transfer
+        try:
+            await self._app(scope, transfer.receive, transfer.send)
+        except BackendUnavailableError as error:
+            if transfer.request:  # a computation met it, so it is no mere "not ready yet"
+                self._engine.fail(error)
+            raise
+        finally:
+            del scope[TRANSFER_KEY]  # a connection keeps its last scope, but must keep no buffer
+            if transfer.request:
+                transfer.request.close()
+
+
+def _check_key(authorization: bytes, expected_digest: bytes) -> None:
+    scheme, _, key = authorization.decode("latin-1").partition(" ")
+    # Comparing digests keeps the time from telling the key's length either.
+    digest = hashlib.sha256(key.strip().encode()).digest()
+    if not hmac.compare_digest(digest, expected_digest) or scheme.lower() != "bearer":
+        raise UnauthorizedError("Authorization: expected 'Bearer' and this server's API key")
+
+
+def _outcome(
+    transfer: Transfer, scope: Scope, method: str, refusal: LrnError | None, start: float
+) -> Outcome:
+    route = scope.get("route")  # a host app's router leaves its mount there, which is no Route
+    return Outcome(
+        request_id=transfer.request_id,
+        method=method,
+        route=route.path if isinstance(route, Route) else "other",
+        status=transfer.status or _CLIENT_GONE,
+        code=refusal.code if refusal else None,
+        backend=transfer.request.backend if transfer.request else None,
+        received_bytes=transfer.upload.moved,
+        sent_bytes=0 if method == "HEAD" else transfer.download.moved,
+        seconds=round(time.perf_counter() - start, 6),
+    )
 
 
 def _own_path(scope: Scope) -> str:
@@ -116,12 +128,6 @@ def _own_path(scope: Scope) -> str:
     path: str = scope["path"]
     root = scope.get("root_path", "")
     return path.removeprefix(root) if path.startswith(f"{root}/") else path
-
-
-def _route_template(scope: Scope) -> str:
-    """A host app's router leaves its mount in the scope, which is none of our routes."""
-    route = scope.get("route")
-    return route.path if isinstance(route, Route) else "other"
 
 
 def _as_refusal(error: Exception, scope: Scope, request_id: str) -> tuple[LrnError, dict[str, str]]:
@@ -140,12 +146,12 @@ def _as_refusal(error: Exception, scope: Scope, request_id: str) -> tuple[LrnErr
     return LrnError(f"an internal error; the server's log has it under {request_id}"), {}
 
 
-async def _refuse(
-    transfer: Transfer, scope: Scope, headers: Headers, error: LrnError, more: dict[str, str]
-) -> None:
-    has_body = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
+async def _refuse(transfer: Transfer, scope: Scope, error: LrnError, more: dict[str, str]) -> None:
+    """Send the error. A client that is still sending is read to its end, so it gets no reset."""
+    headers = transfer.headers
+    has_body = b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
     unread = has_body and not transfer.upload_finished
-    awaits_permission = "expect" in headers and not transfer.upload_started
+    awaits_permission = b"expect" in headers and not transfer.upload_started
     still_sending = unread and not (awaits_permission or isinstance(error, UploadTimeoutError))
     if unread and not still_sending:
         more["connection"] = "close"

@@ -13,23 +13,25 @@ from service.core.regions import CudaRegion, Region, Regions, SystemRegion
 from service.errors import ForbiddenError, InvalidDescriptorError, safe_repr
 from service.spec.fields import Model, validated
 from service.web import openapi
+from service.web.body_reader import BodyReader
 from service.web.connections.peers import check_own_user
-from service.web.dependencies import Call, OpenCall, engine_of
+from service.web.exchange import engine_of
 from service.web.openapi import TEXT, Json, errors
 from service.web.schemas import CudaRegistration, SystemRegistration
+from service.web.transfer import transfer_of
 
 EXTENSIONS = ("system_shared_memory", "cuda_shared_memory")
 _MAX_NAME_LENGTH = 256
 
 
 async def allowed_regions(http: Request) -> Regions:
-    """The regions, for a caller that may use them."""
+    """Return the regions, or raise ForbiddenError if this caller may not use them."""
     engine = engine_of(http)
     if not engine.settings.shared_memory:
         raise ForbiddenError("shared memory is off; start the server with --shared-memory")
     # Any web page can make a browser send a POST to a loopback server.
-    origin = http.headers.get("origin")
-    if origin is not None and not (origin in engine.settings.cors_origins or _is_own(origin, http)):
+    origin = transfer_of(http.scope).headers.get(b"origin", b"").decode("latin-1")
+    if origin and not (origin in engine.settings.cors_origins or _is_own(origin, http)):
         raise ForbiddenError(
             f"Origin: {safe_repr(origin)} may use shared memory only if --cors-origins names it"
         )
@@ -39,7 +41,7 @@ async def allowed_regions(http: Request) -> Regions:
 
 
 def _is_own(origin: str, http: Request) -> bool:
-    """A host name proves nothing, since a page's owner can point their name at this machine."""
+    """Whether a page is this server's own. No host name counts, since anyone's can point here."""
     if origin.partition("://")[2] != http.headers.get("host"):
         return False
     try:
@@ -71,11 +73,11 @@ def _described(named: bool, model: type[BaseModel] | None = None, **example: Any
     response_class=Response,
     **_described(True, SystemRegistration, key="/tensors", byte_size=4096),
 )
-async def register_system_region(regions: AllowedRegions, call: OpenCall) -> None:
+async def register_system_region(regions: AllowedRegions, http: Request) -> None:
     """Name a range of a file in /dev/shm."""
-    given = await _read(call, SystemRegistration)
+    given = await _read(http, SystemRegistration)
     open_region = partial(SystemRegion, given.key, given.offset, given.byte_size)
-    await _register(call, regions, given.byte_size, open_region)
+    await _register(http, regions, given.byte_size, open_region)
 
 
 @router.post(
@@ -86,20 +88,22 @@ async def register_system_region(regions: AllowedRegions, call: OpenCall) -> Non
         True, CudaRegistration, raw_handle={"b64": "A" * 86 + "=="}, device_id=0, byte_size=4096
     ),
 )
-async def register_cuda_region(regions: AllowedRegions, call: OpenCall) -> None:
+async def register_cuda_region(regions: AllowedRegions, http: Request) -> None:
     """Name a GPU allocation, by the handle that cudaIpcGetMemHandle gave."""
-    given = await _read(call, CudaRegistration)
+    given = await _read(http, CudaRegistration)
     regions.check_gpu()
     open_region = partial(CudaRegion, given.raw_handle.b64, given.device_id, given.byte_size)
-    await _register(call, regions, given.byte_size, open_region)
+    await _register(http, regions, given.byte_size, open_region)
 
 
-async def _read(call: Call, model: type[Model]) -> Model:
-    return validated(model, await call.body.short_json("body"), "body")
+async def _read(http: Request, model: type[Model]) -> Model:
+    return validated(model, await BodyReader(transfer_of(http.scope)).short_json("body"), "body")
 
 
-async def _register(call: Call, regions: Regions, size: int, opener: Callable[[], Region]) -> None:
-    if len(name := call.http.path_params["name"]) > _MAX_NAME_LENGTH:
+async def _register(
+    http: Request, regions: Regions, size: int, opener: Callable[[], Region]
+) -> None:
+    if len(name := http.path_params["name"]) > _MAX_NAME_LENGTH:
         raise InvalidDescriptorError(f"name: expected at most {_MAX_NAME_LENGTH} characters")
     if "\N{REPLACEMENT CHARACTER}" in name:  # the server puts it for bad bytes, so names collide
         raise InvalidDescriptorError("name: expected percent-encoded UTF-8, found other bytes")

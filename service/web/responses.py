@@ -10,7 +10,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from service.spec.arrays import Array
-from service.web.dependencies import Call
+from service.web.exchange import Exchange
 from service.wire import JSON, base64_text, numbers
 
 Piece = bytes | memoryview
@@ -20,60 +20,67 @@ _SLICE_BYTES = 1 << 19  # a reader at the slowest rate must take one well within
 _TAIL_BYTES = 80 << 10
 _MIN_TEXT_PIECE_BYTES = 48 << 10
 _MAX_SHORT_NUMBERS = 1 << 13
+_TIMING = b"queue;dur=%.3f, upload;dur=%.3f, compute;dur=%.3f"
 
 
-def raw_reply(call: Call, media_type: str, start: bytes, output: Array) -> Response:
-    """`start`, and then the output's bytes."""
+def raw_reply(exchange: Exchange, media_type: str, start: bytes, output: Array) -> Response:
+    """Reply with `start`, and then the output's bytes."""
+    if len(start) + len(output) <= _TAIL_BYTES:
+        return _WholeReply(exchange, media_type, start + output.tobytes())
     pieces = chain([start] if start else [], _slices(memoryview(output)))
-    return _reply(call, media_type, pieces, len(start) + len(output))
+    return _StreamedReply(exchange, media_type, pieces, len(start) + len(output))
 
 
-def json_reply(call: Call, document: Any) -> Response:
-    """For an output that was written to shared memory."""
-    return _whole(call, JSON, orjson.dumps(document))
+def json_reply(exchange: Exchange, document: Any) -> Response:
+    """Reply with the document alone, for an output that was written to shared memory."""
+    return _WholeReply(exchange, JSON, orjson.dumps(document))
 
 
-def base64_reply(call: Call, document: Any, output: Array) -> Response:
-    """The document, with the output in place of its last null."""
+def base64_reply(exchange: Exchange, document: Any, output: Array) -> Response:
+    """Reply with the document, with the output in place of its last null."""
     before, after = _around_last_null(document)
     text = chain([before + b'"'], base64_text.encode(memoryview(output)), [b'"' + after])
     length = len(before) + base64_text.encoded_length(len(output)) + 2 + len(after)
-    return _reply(call, JSON, text, length)
+    if length <= _TAIL_BYTES:
+        return _WholeReply(exchange, JSON, b"".join(text))
+    return _StreamedReply(exchange, JSON, text, length)
 
 
-async def numbers_reply(call: Call, document: Any, array: Array) -> Response:
-    """The document, with the array in place of its last null."""
+async def numbers_reply(exchange: Exchange, document: Any, array: Array) -> Response:
+    """Reply with the document, with the array in place of its last null."""
     before, after = _around_last_null(document)
 
     def pieces() -> Iterator[bytes]:
         return _coalesced(chain([before], numbers.encode(array), [after]))
 
     async def encode(work: Callable[[], Any]) -> Any:
-        return await call.request.run(work, array.nbytes, holds_gil=True)
+        return await exchange.request.run(work, array.nbytes, holds_gil=True)
 
     if array.size <= _MAX_SHORT_NUMBERS:
-        return _whole(call, JSON, await encode(lambda: b"".join(pieces())))
+        return _WholeReply(exchange, JSON, await encode(lambda: b"".join(pieces())))
     length = None
-    if call.http.scope["http_version"] == "1.0":  # it has no chunks, so the length comes first
+    if exchange.http.scope["http_version"] == "1.0":  # it has no chunks, so the length comes first
         length = await encode(lambda: sum(map(len, pieces())))
-    return _StreamedResponse(call, JSON, pieces(), length, encode)
+    return _StreamedReply(exchange, JSON, pieces(), length, encode)
 
 
-def _reply(call: Call, media_type: str, pieces: Iterator[Piece], length: int) -> Response:
-    if length <= _TAIL_BYTES:
-        return _whole(call, media_type, b"".join(pieces))
-    return _StreamedResponse(call, media_type, pieces, length, _on_loop)
+def _headers(exchange: Exchange, media_type: str, length: int | None) -> list[tuple[bytes, bytes]]:
+    queue, upload, compute = exchange.request.seconds
+    headers = [
+        (b"content-type", media_type.encode()),
+        (b"lrn-backend", (exchange.request.backend or "").encode()),
+        (b"server-timing", _TIMING % (1000 * queue, 1000 * upload, 1000 * compute)),
+    ]
+    return headers if length is None else [*headers, (b"content-length", b"%d" % length)]
 
 
-def _whole(call: Call, media_type: str, body: bytes) -> Response:
-    call.request.release()  # so that a client which reads slowly holds none of the budget
-    return Response(body, headers=_computed_headers(call), media_type=media_type)
+class _WholeReply(Response):
+    """A reply short enough to copy. Its request's memory is free before a slow client reads it."""
 
-
-def _computed_headers(call: Call) -> dict[str, str]:
-    stages = call.request.seconds.items()
-    timing = ", ".join([f"{stage};dur={1000 * seconds:.3f}" for stage, seconds in stages])
-    return {"lrn-backend": call.request.backend or "", "server-timing": timing}
+    def __init__(self, exchange: Exchange, media_type: str, body: bytes) -> None:
+        exchange.request.release()
+        self.status_code, self.body, self.background = 200, body, None
+        self.raw_headers = _headers(exchange, media_type, len(body))
 
 
 async def _on_loop(next_piece: Callable[[], Any]) -> Any:
@@ -81,20 +88,19 @@ async def _on_loop(next_piece: Callable[[], Any]) -> Any:
     return next_piece()
 
 
-class _StreamedResponse(Response):
-    """Starlette's StreamingResponse would take a thread for each piece, and a task to listen."""
+class _StreamedReply(Response):
+    """A reply in pieces. Starlette's own would take a thread for each piece, and a task too."""
 
     def __init__(
         self,
-        call: Call,
+        exchange: Exchange,
         media_type: str,
         pieces: Iterator[Piece],
         length: int | None,
-        run: Callable[[Callable[[], Any]], Any],
+        run: Callable[[Callable[[], Any]], Any] = _on_loop,
     ) -> None:
-        self.status_code, self.media_type, self.background = 200, media_type, None
-        known = {} if length is None else {"content-length": str(length)}
-        self.init_headers(_computed_headers(call) | known)
+        self.status_code, self.background = 200, None
+        self.raw_headers = _headers(exchange, media_type, length)
         self._pieces, self._run = pieces, run
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,4 +1,4 @@
-"""ASGI's `receive` and `send` for one request, with deadlines and byte counts."""
+"""ASGI's `receive` and `send` for one request, with deadlines, byte counts and its id."""
 
 import asyncio
 import time
@@ -7,12 +7,15 @@ from typing import Protocol, TypeVar
 
 from starlette.types import Message, Receive, Scope, Send
 
+from service.core.request import LrnRequest
 from service.core.settings import Settings
 from service.errors import UploadTimeoutError
+from service.web.request_log import RequestLog
 
 T = TypeVar("T")
 
 CONNECTION_EXTENSION = "lrn.connection"
+TRANSFER_KEY = "lrn.transfer"  # in the scope, while the app runs
 # A body up to this long is read before its request is admitted.
 SHORT_BODY_BYTES = 64 << 10
 
@@ -21,6 +24,7 @@ class Connection(Protocol):
     """The ASGI extension that `lrn serve` offers. Under other servers the app does without it."""
 
     lost: bool
+    refused: bool  # the connection has answered and counted this request itself
     body_bytes: int  # received so far, of this request
 
     @property
@@ -39,11 +43,6 @@ class Connection(Protocol):
     def hang_up(self) -> None: ...
 
 
-def connection_of(scope: Scope) -> Connection | None:
-    extension = (scope.get("extensions") or {}).get(CONNECTION_EXTENSION)
-    return extension["connection"] if extension else None
-
-
 class ClientGoneError(Exception):
     """The client left, or was cut off. There is nobody to answer."""
 
@@ -54,26 +53,37 @@ class Pace:
     def __init__(self, timeout: float, bytes_per_second: int) -> None:
         self.timeout, self.bytes_per_second = timeout, bytes_per_second
         self.moved = 0
-        self._waited = 0.0  # only time spent waiting for the client counts against it
+        self.waited = 0.0  # only the seconds spent waiting for the client count against it
 
     async def wait(self, step: Awaitable[T]) -> T:
-        credit = self.moved / self.bytes_per_second - self._waited
+        credit = self.moved / self.bytes_per_second - self.waited
         start = time.perf_counter()
         try:
             async with asyncio.timeout(self.timeout + min(credit, 0)):
                 return await step
         finally:
-            self._waited += time.perf_counter() - start
+            self.waited += time.perf_counter() - start
 
 
 class Transfer:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
-        self._receive, self._send = receive, send
-        self.connection = connection_of(scope)
+    """One request as the middleware and the body's reader see it."""
+
+    request: LrnRequest | None = None  # set by a route that computes
+    status: int | None = None  # once the reply has begun
+    upload_started = upload_finished = False
+
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, settings: Settings, log: RequestLog
+    ) -> None:
+        self._receive, self._send, self.settings = receive, send, settings
+        # Starlette's Headers searches the whole list at each look-up. The first of a name wins.
+        self.header_list: list[tuple[bytes, bytes]] = scope["headers"]
+        self.headers = dict(reversed(self.header_list))
+        self.request_id = log.request_id(self.headers.get(b"x-request-id", b"").decode("latin-1"))
+        extension = (scope.get("extensions") or {}).get(CONNECTION_EXTENSION)
+        self.connection: Connection | None = extension["connection"] if extension else None
         self.upload = Pace(settings.upload_timeout_seconds, settings.min_bytes_per_second)
         self.download = Pace(settings.download_timeout_seconds, settings.min_bytes_per_second)
-        self._most_discarded = 2 * settings.max_body_bytes + (1 << 30)
-        self.upload_started = self.upload_finished = False
 
     async def receive(self) -> Message:
         self.upload_started, connection, pace = True, self.connection, self.upload
@@ -96,14 +106,17 @@ class Transfer:
         """Read on, so that a client which is still sending gets our answer and not a reset."""
         while not self.upload_finished:
             await self.receive()
-            if self.upload.moved > self._most_discarded:
+            if self.upload.moved > 2 * self.settings.max_body_bytes + (1 << 30):
                 raise ClientGoneError
 
     async def send(self, message: Message) -> None:
         connection = self.connection
         if connection and connection.lost:
             raise ClientGoneError
-        if not connection and "body" in message:
+        if "status" in message:
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
+        elif not connection and "body" in message:
             message["body"] = bytes(message["body"])  # ASGI asks for bytes; ours takes views too
         try:
             ready = connection and connection.can_send
@@ -111,3 +124,8 @@ class Transfer:
         except TimeoutError:
             raise ClientGoneError from None
         self.download.moved += len(message.get("body", b""))
+
+
+def transfer_of(scope: Scope) -> Transfer:
+    transfer: Transfer = scope[TRANSFER_KEY]
+    return transfer

@@ -23,13 +23,13 @@ from service.spec.fields import validated
 from service.spec.hints import folded
 from service.spec.layouts import check_shape
 from service.web import json_bodies, responses
-from service.web.dependencies import Call
+from service.web.exchange import Exchange
 from service.web.json_bodies import TextInput
 from service.web.schemas import InferInput, InferOutput, InferRequest
 from service.wire import BINARY, binary, envelope, scalars
 from service.wire.envelope import Envelope
 
-_HEADER_LENGTH = "inference-header-content-length"
+_HEADER_LENGTH = b"inference-header-content-length"
 _DATA_TYPES = {each.protocol_name: each for each in DIRECTML_TYPES}
 # The protocol's own parameters, and the codec that MLServer's clients name.
 _RESERVED = ("priority", "timeout", "headers", "binary_data_output", "content_type")
@@ -38,34 +38,36 @@ _ANNOUNCES_BINARY = re.compile(rb'"binary_data_size"\s*:\s*\d')
 _OPERATOR_NAMES = frozenset(map(folded, scalars.NAMES))
 
 
-async def infer(call: Call, kind: type[Descriptor], reply: dict[str, Any]) -> Response:
+async def infer(exchange: Exchange, kind: type[Descriptor], reply: dict[str, Any]) -> Response:
     """`reply` has the fields that name the model."""
-    _check_query(call.http)
-    parts = await json_bodies.read_envelope(call, ["data"], await _json_length(call))
+    _check_query(exchange.http)
+    parts = await json_bodies.read_envelope(exchange, ["data"], await _json_length(exchange))
     request = validated(InferRequest, parts.document, "request")
     first = _check_inputs(request, kind)
-    given = scalars.Scalars.read(_parameters(request, call.http))
+    given = scalars.Scalars.read(_parameters(request, exchange.http))
     check_shape(f"{first.name}.shape", first.shape, given.layout)
     data_type, fortran = _DATA_TYPES[first.datatype], [False] * len(request.inputs)
     descriptor = given.descriptor(kind, data_type, first.shape, fortran)
     references = _references(request, kind)
     shared_output = kind.output_name() in references
     as_binary = _wants_binary(request, kind, first.datatype == "FP16" and not shared_output)
-    job = await json_bodies.job(call, descriptor, references)
-    output = await call.request.compute(job, await _read_inputs(call, job, request, parts))
+    job = await json_bodies.job(exchange, descriptor, references)
+    output = await exchange.request.compute(job, await _read_inputs(exchange, job, request, parts))
 
     if request.id is not None:
         reply["id"] = request.id
     described = {"name": kind.output_name(), "datatype": first.datatype, "shape": first.shape}
     if shared_output:
-        return responses.json_reply(call, reply | {"outputs": [described]})
+        return responses.json_reply(exchange, reply | {"outputs": [described]})
     if not as_binary:
         reply["outputs"] = [described | {"data": None}]
-        return await responses.numbers_reply(call, reply, output.view(job.descriptor.output.dtype))
+        return await responses.numbers_reply(
+            exchange, reply, output.view(job.descriptor.output.dtype)
+        )
     reply["outputs"] = [described | {"parameters": {"binary_data_size": len(output)}}]
     start = orjson.dumps(reply)
-    response = responses.raw_reply(call, BINARY, start, output)
-    response.headers[_HEADER_LENGTH] = str(len(start))
+    response = responses.raw_reply(exchange, BINARY, start, output)
+    response.raw_headers.append((_HEADER_LENGTH, b"%d" % len(start)))
     return response
 
 
@@ -78,21 +80,21 @@ def _check_query(http: Request) -> None:
             )
 
 
-async def _json_length(call: Call) -> int | None:
-    text = call.http.headers.get(_HEADER_LENGTH)
+async def _json_length(exchange: Exchange) -> int | None:
+    text = exchange.headers.get(_HEADER_LENGTH)
     if text is None:
-        start = await call.body.peek(4096)
+        start = await exchange.body.peek(4096)
         if _ANNOUNCES_BINARY.search(start) or not envelope.may_be_json(start):
             raise MalformedRequestError(
                 "Inference-Header-Content-Length: missing, but the body is not JSON alone; with "
                 "binary data, it gives the length of the JSON that starts the body"
             )
         return None
-    longest = call.body.length or call.request.engine.settings.max_body_bytes
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= longest):
+    longest = exchange.body.length or exchange.request.engine.settings.max_body_bytes
+    if not (text.isdigit() and len(text) < 20 and 0 < int(text) <= longest):
         raise MalformedRequestError(
             "Inference-Header-Content-Length: expected the length of the JSON that starts the "
-            f"body, found {safe_repr(text)}"
+            f"body, found {safe_repr(text.decode('latin-1'))}"
         )
     return int(text)
 
@@ -168,7 +170,7 @@ def _wants_binary(request: InferRequest, kind: type[Descriptor], only_binary: bo
 
 
 async def _read_inputs(
-    call: Call, job: Job, request: InferRequest, parts: Envelope
+    exchange: Exchange, job: Job, request: InferRequest, parts: Envelope
 ) -> dict[str, Array]:
     tensor = job.descriptor.input_tensor
     texts, raw_names = [], []
@@ -190,14 +192,14 @@ async def _read_inputs(
             raise MalformedRequestError(f"{each.name}: expected an array as data, found a string")
         else:
             texts.append(TextInput(each.name, text, tensor, each.shape))
-    await json_bodies.admit(call, job, texts, [tensor.length] * len(raw_names))
+    await json_bodies.admit(exchange, job, texts, [tensor.length] * len(raw_names))
 
     arrays = {}
     for name in raw_names:
-        memory = await call.request.buffer(job, tensor.length)
-        if (found := await call.body.fill(memoryview(memory))) < tensor.length:
+        memory = await exchange.request.buffer(job, tensor.length)
+        if (found := await exchange.body.fill(memoryview(memory))) < tensor.length:
             raise binary.wrong_length({name: tensor}, found)
         arrays[name] = tensor.view(memory)
-    if await call.body.peek(1):
+    if await exchange.body.peek(1):
         raise InvalidTensorError("body: found more bytes than the inputs' binary_data_size declare")
-    return arrays | {each.name: await each.decode(call, job) for each in texts}
+    return arrays | {each.name: await each.decode(exchange, job) for each in texts}

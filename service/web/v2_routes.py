@@ -9,7 +9,7 @@ from service.errors import NotFoundError, safe_repr
 from service.spec.descriptor import Descriptor, LrnDescriptor, LrnGradDescriptor
 from service.version import __version__
 from service.web import openapi, ops_routes, region_routes, v2_bodies
-from service.web.dependencies import OpenCall, engine_of
+from service.web.exchange import Exchange, engine_of
 from service.web.openapi import COUNT, TEXT, Json, array_of, errors, object_of, parameter
 from service.wire import BINARY
 
@@ -83,9 +83,10 @@ _REPLY = object_of({"model_name": TEXT, "outputs": array_of({"type": "object"})}
         parameter("LRN-Descriptor", "header", "More of the request's `parameters`, as JSON."),
     ],
 )
-async def infer(call: OpenCall) -> Response:
-    name, kind = _model(call.http)
-    return await v2_bodies.infer(call, kind, {"model_name": name, "model_version": _VERSION})
+async def infer(http: Request) -> Response:
+    name, kind = _model(http)
+    reply = {"model_name": name, "model_version": _VERSION}
+    return await v2_bodies.infer(Exchange(http), kind, reply)
 
 
 @router.get("/", include_in_schema=False)  # as the protocol's own OpenAPI file has it

@@ -21,6 +21,9 @@ def realigning_bytes(tensors: Tensors) -> int:
 
 
 def offsets(tensors: Tensors, length: int) -> tuple[int, ...]:
+    """Where each tensor starts in a body of `length` bytes."""
+    if len(tensors) == 1 and length in next(iter(tensors.values())).accepted_lengths:
+        return (0,)
     fitting = [lengths for lengths in _choices(tensors) if sum(lengths) == length]
     if not fitting:
         raise wrong_length(tensors, length)

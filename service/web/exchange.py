@@ -1,0 +1,27 @@
+"""What a route works with: the engine, and a request whose body is still unread."""
+
+from fastapi import Request
+
+from service.core.engine import Engine
+from service.core.request import LrnRequest
+from service.web.body_reader import BodyReader
+from service.web.transfer import transfer_of
+
+
+def engine_of(http: Request) -> Engine:
+    engine: Engine = http.app.state.engine
+    return engine
+
+
+class Exchange:
+    """A request for a computation. FastAPI's own parsing would read its body before admission.
+
+    The middleware closes `request` when the reply has been sent. A dependency with `yield` could
+    do that too, but would add a third to the time of a small request.
+    """
+
+    def __init__(self, http: Request) -> None:
+        transfer = transfer_of(http.scope)
+        self.http, self.headers = http, transfer.headers
+        self.body = BodyReader(transfer)
+        self.request = transfer.request = LrnRequest(engine_of(http), self.body)
