@@ -49,7 +49,7 @@ def operator(kind: type[Descriptor]) -> Json:
     ]
     body = openapi.request_body(request, examples, BINARY, NPY)
     return {
-        "responses": openapi.result(reply, BINARY, NPY) | _ERRORS | openapi.errors(403, 404),
+        "responses": openapi.result(reply, BINARY, NPY) | _ERRORS | openapi.errors(403, 404, 409),
         "openapi_extra": {"parameters": parameters, "requestBody": body},
     }
 

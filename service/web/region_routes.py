@@ -91,8 +91,9 @@ async def register_system_region(regions: AllowedRegions, http: Request) -> None
 async def register_cuda_region(regions: AllowedRegions, http: Request) -> None:
     """Name a GPU allocation, by the handle that cudaIpcGetMemHandle gave."""
     given = await _read(http, CudaRegistration)
-    regions.check_gpu()
-    open_region = partial(CudaRegion, given.raw_handle.b64, given.device_id, given.byte_size)
+    open_region = partial(
+        CudaRegion, regions.backend(), given.raw_handle.b64, given.device_id, given.byte_size
+    )
     await _register(http, regions, given.byte_size, open_region)
 
 
@@ -125,8 +126,12 @@ def _add_status_and_unregister(kind: str, named: bool) -> None:
         **_described(named),
     )
     async def unregister(regions: AllowedRegions, http: Request) -> None:
-        """Requests that are using the memory finish first. An unknown name is no error."""
-        regions.unregister(on_gpu, http.path_params.get("name"))
+        """Requests that are using the memory finish first. An unknown name is no error.
+
+        For a region of the SDK's, the answer waits for those requests.
+        """
+        regions.unregister(on_gpu, name := http.path_params.get("name"))
+        await regions.wait_until_unused(name)
 
 
 for _kind in ("system", "cuda"):

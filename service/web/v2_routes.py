@@ -70,7 +70,8 @@ _REPLY = object_of({"model_name": TEXT, "outputs": array_of({"type": "object"})}
 @_model_route(
     "POST",
     "/infer",
-    openapi.result(_REPLY, BINARY) | errors(400, 401, 403, 404, 408, 413, 415, 503, inference=True),
+    openapi.result(_REPLY, BINARY)
+    | errors(400, 401, 403, 404, 408, 409, 413, 415, 503, inference=True),
     summary="Run the model lrn or lrn_grad",
     requestBody=openapi.request_body(openapi.ref("InferRequest"), {"numbers": _EXAMPLE}, BINARY),
     parameters=[

@@ -1,13 +1,9 @@
 """The body forms: bytes to arrays and back. No I/O happens here."""
 
-from pathlib import Path
-
 JSON = "application/json"
 BINARY = "application/octet-stream"
 NPY = "application/x-npy"
 PROBLEM = "application/problem+json"
-
-SHARED_FOLDER = Path("/dev/shm")  # where the keys of system regions name files
 
 # Long tensors are converted in pieces this long, so that no step needs much memory or GIL time.
 PIECE_BYTES = 3 << 16
