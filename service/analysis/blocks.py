@@ -16,6 +16,7 @@ from service.spec.parameters import Parameters
 Box = tuple[slice, ...]
 
 _MAPPED_BYTES = 16 << 20  # how much of a file may be resident at once
+_FAULT_BYTES = 2 << 20  # one page fault may map this much around its address
 _MIN_CORE_PER_HALO = 4  # bounds the share of work that is done twice
 
 
@@ -106,7 +107,16 @@ def copy(destination: Array, source: Array) -> None:
         return
     destination[...] = source
     if hasattr(mmap, "MADV_DONTNEED"):
-        memory.madvise(mmap.MADV_DONTNEED)  # the page cache keeps what was written
+        # Only this part, since the call's time grows with its range. The page cache keeps the data.
+        offset = mapped.ctypes.data - np.frombuffer(memory, np.uint8).ctypes.data
+        start = max(offset - _FAULT_BYTES, 0) // _FAULT_BYTES * _FAULT_BYTES
+        memory.madvise(mmap.MADV_DONTNEED, start, sum(spans) + 3 * _FAULT_BYTES)
+
+
+def unmap(array: Array) -> None:
+    """Close the mapped file that holds the array, if any. No view of it may be used afterwards."""
+    if memory := _mapping(array):
+        memory.close()
 
 
 def _mapping(array: Any) -> mmap.mmap | None:

@@ -30,9 +30,6 @@ class Workload(NamedTuple):
     descriptor: Descriptor | None  # if it describes these very tensors
 
 
-Operation = Workload
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gradient",

@@ -94,6 +94,8 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
             raise _refusal(path, "it would be changed, so choose another folder")
     folder = folder.resolve()
     base = next(each for each in (folder, *folder.parents) if each.exists())
+    if not base.is_dir():  # Windows does not say so by itself
+        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(base))
     staged = _hidden_name(base)
     with _signals_deferred(), _blaming(folder):
         try:

@@ -24,7 +24,7 @@ from service.cli.files import unchanged
 from service.cli.outputs import check_output, mapped_for_writing, replacing
 from service.cli.tensor_files import READERS, file_of
 from service.cli.terminal import UsageError, argparse_type, print_lines, progress_bar
-from service.errors import InvalidTensorError, UnauthorizedError
+from service.errors import InvalidSettingError, InvalidTensorError, UnauthorizedError
 from service.kernels import threads
 from service.kernels.registry import BackendName
 from service.spec.arrays import Array
@@ -72,7 +72,6 @@ def execute(arguments: argparse.Namespace) -> int:
         replacing(arguments.result, keep=keep) as [file],
         unchanged(sources) as check_sources,
     ):
-        # The mappings end with this call. Windows could not replace a file that is still mapped.
         converted = _write_result(arguments, operate, file, check_sources)
     if converted:
         note = f"lrn: {' and '.join(converted)} was computed and saved in float32"
@@ -124,6 +123,8 @@ def _write_result(
             result = operate(*arrays, **job.parameters._asdict())
             blocks.copy(out[block.core], result[block.core_in_box])
             report(done, len(parts))
+    for array in (out, *job.inputs):  # Windows cannot replace a file that is mapped
+        blocks.unmap(array)
     return sorted({each.dtype.name for each in job.inputs} - {dtype.name})
 
 
@@ -173,8 +174,8 @@ def _operator(arguments: argparse.Namespace) -> Iterator[Callable[..., Array]]:
     key = os.environ.get("LRN_API_KEY")
     try:
         client = Client(arguments.url, api_key=key)
-    except ValueError as error:
-        raise UsageError(str(error).replace("api_key", "LRN_API_KEY")) from None
+    except InvalidSettingError as error:
+        raise UsageError(error.detail.replace("api_key", "LRN_API_KEY")) from None
     try:
         with client:
             yield getattr(client, name)

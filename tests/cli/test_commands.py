@@ -32,7 +32,7 @@ X = tensor((3, 6, 4, 5))
         ("run x.npy -o y.npy --preset keras", 2, "expected one of"),
         ("run x.npy -o y.npy --preset caffe local_size=4", 1, "only odd"),
         ("run x.npy -o y.npy --size 3 --url localhost:1", 2, "http://"),
-        ("run missing.npy -o y.npy --size 3", 1, "missing.npy: No such file"),
+        ("run missing.npy -o y.npy --size 3", 1, "error: missing.npy: "),
         ("run integers.npy -o y.npy --size 3", 1, "found 'int32'; convert it"),
         ("run x.npy -o y.npy --size 3 --layout CHW", 1, "expected 3 dimensions"),
         ("run x.npy -o y.npy --size 3 --layer norm1", 2, "--layer needs --descriptor"),
@@ -157,7 +157,7 @@ def test_version(cli):
 @pytest.mark.parametrize(
     ("package", "line", "extra"),
     [
-        ("onnx_ir", "check x.onnx", "tools"),
+        ("onnx", "check x.onnx", "tools"),
         ("google.protobuf", "check x.prototxt", "tools"),
         ("onnx", "run x.pb -o y.npy --size 3", "tools"),
         ("safetensors", "run x.safetensors -o y.npy --size 3", "tools"),

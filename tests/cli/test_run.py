@@ -294,3 +294,13 @@ def test_the_key_comes_from_the_environment(cli, monkeypatch):
             assert words in refusal(cli, line)
         monkeypatch.setenv("LRN_API_KEY", "open-sesame")
         assert cli(line) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("NO_PROXY", "127.0.0.1,fd00::/8"), ("ALL_PROXY", "socks5://127.0.0.1:1")]
+)
+def test_proxy_variables_do_not_touch_a_local_server(cli, monkeypatch, small_server, name, value):
+    monkeypatch.delenv(name.lower(), raising=False)
+    monkeypatch.setenv(name, value)
+    np.save("x.npy", X)
+    assert cli(f"run x.npy -o y.npy {FLAGS} --url {small_server.url}") == (0, "")
