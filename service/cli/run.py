@@ -10,7 +10,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
@@ -20,7 +20,8 @@ import numpy as np
 from service import kernels
 from service.analysis import blocks
 from service.cli import operation
-from service.cli.files import unchanged
+from service.cli.descriptor_files import check_model_file
+from service.cli.files import parsing, unchanged
 from service.cli.outputs import check_output, mapped_for_writing, replacing
 from service.cli.tensor_files import READERS, file_of
 from service.cli.terminal import UsageError, argparse_type, print_lines, progress_bar
@@ -33,7 +34,7 @@ from service.spec.parameters import Parameters, whole_number
 from service.wire import npy
 
 _BLOCK_BYTES = 8 << 20
-_OTHER_FORMATS = (*READERS, ".json", ".onnx", ".prototxt", ".caffemodel")
+_OTHER_FORMATS = (*READERS, ".json", ".onnx", ".prototxt", ".caffemodel", ".onnx.data")
 # How checkpoints begin, whatever their names: a zip archive, PyTorch's older format, and HDF5.
 _CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"\x89HDF")
 # What float32 loses of a tiny value, times this, is still below its smallest normal number.
@@ -63,13 +64,11 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.threads and (arguments.url or arguments.backend == "cuda"):
         raise UsageError("--threads is for work on this CPU, so it cannot join --url or cuda")
     threads.set_thread_count(arguments.threads)
-    _check_format(arguments.result)
     sources = [file_of(each) for each in (arguments.input, arguments.gradient) if each]
-    keep = [arguments.descriptor] if arguments.descriptor else []
-    keep += [each for each in sources if each.suffix.lower() in READERS]
+    _check_output(arguments.result, arguments.descriptor, sources)
     with (
         _operator(arguments) as operate,
-        replacing(arguments.result, keep=keep) as [file],
+        replacing(arguments.result) as [file],
         unchanged(sources) as check_sources,
     ):
         converted = _write_result(arguments, operate, file, check_sources)
@@ -79,18 +78,32 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check_format(name: str) -> None:
-    """Refuse an output that is named as another format, or that holds a checkpoint now."""
+def _check_output(name: str, descriptor: Path | None, sources: list[Path]) -> None:
+    """Refuse an output that is named as another format, or that is a model or a checkpoint now."""
     target = check_output(name)
     for each in (Path(name), target):
-        if each.suffix.lower() in _OTHER_FORMATS:
+        if each.name.lower().endswith(_OTHER_FORMATS):
             raise UsageError(
                 f"--output: the result is a .npy file or raw bytes, so do not name it {each}"
             )
-    if target.exists() and os.access(target, os.R_OK):
-        with target.open("rb") as file:
-            if file.read(4) in _CHECKPOINT_STARTS:
-                raise UsageError(f"--output: {name} is an archive or a checkpoint, not a tensor")
+    if not target.exists():
+        return
+    check_output(name, [each for each in sources if each.suffix.lower() in READERS])
+    if descriptor:
+        check_output(name, [descriptor, *_external_weights(descriptor)])
+    with suppress(PermissionError), target.open("rb") as file:
+        if file.read(4) in _CHECKPOINT_STARTS:
+            raise UsageError(f"--output: {name} is an archive or a checkpoint, not a tensor")
+
+
+def _external_weights(model: Path) -> list[Path]:
+    if model.suffix.lower() != ".onnx":
+        return []
+    from service.analysis.models import graphs, weights
+
+    check_model_file(model, ".onnx")
+    with parsing(model, "a .onnx model"):
+        return list(weights.Weights(graphs.load(model), model).files)
 
 
 def _write_result(

@@ -166,14 +166,11 @@ def test_version(cli):
     ],
 )
 def test_a_missing_extra_is_named(cli, monkeypatch, package, line, extra):
-    for module in (
-        "analysis.plot",
-        "analysis.models.onnx",
-        "analysis.models.caffe",
-        "cli.pytorch_files",
-    ):
-        monkeypatch.delitem(sys.modules, f"service.{module}", raising=False)
-    monkeypatch.delattr("service.analysis.plot", raising=False)
+    # Forget the modules that have imported the package already.
+    lazy = ("service.analysis.plot", "service.analysis.models.", "service.cli.pytorch_files")
+    for module in [name for name in sys.modules if name.startswith(lazy)]:
+        monkeypatch.delitem(sys.modules, module)
+        monkeypatch.delattr(module, raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     Path(line.split()[1]).write_text("anything")
     code, printed = cli(line)

@@ -1,7 +1,9 @@
 """`lrn run`: its flags, and what it may and may not replace."""
 
+import gc
 import json
 import os
+import socket
 import zipfile
 from pathlib import Path
 
@@ -44,6 +46,8 @@ def refusal(cli, line):
     """What a command says when it fails. It must have changed no file."""
     before = contents()
     code, printed = cli(line)
+    if os.name == "nt":  # a traceback keeps the output mapped, which a real process's exit ends
+        gc.collect()
     assert (code in (1, 2), contents()) == (True, before), printed
     return printed
 
@@ -208,6 +212,20 @@ def test_no_other_file_is_lost(cli, line, words):
     assert words in refusal(cli, f"run {line}")
 
 
+def test_a_models_weights_are_not_replaced(cli):
+    import onnx
+    from onnx import helper
+
+    weights = onnx.numpy_helper.from_array(X, "x")
+    node = helper.make_node("LRN", ["x"], ["y"], size=3)
+    y = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, X.shape)
+    model = helper.make_model(helper.make_graph([node], "g", [], [y], [weights]))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="weights.bin")
+    np.save("x.npy", X)
+    line = "run x.npy -o weights.bin --descriptor m.onnx"
+    assert "which this command reads" in refusal(cli, line)
+
+
 @posix
 def test_a_link_does_not_hide_what_the_output_is(cli):
     np.save("x.npy", X)
@@ -304,3 +322,11 @@ def test_proxy_variables_do_not_touch_a_local_server(cli, monkeypatch, small_ser
     monkeypatch.setenv(name, value)
     np.save("x.npy", X)
     assert cli(f"run x.npy -o y.npy {FLAGS} --url {small_server.url}") == (0, "")
+
+
+def test_a_bad_proxy_variable_is_named(cli, monkeypatch):
+    monkeypatch.delenv("all_proxy", raising=False)
+    monkeypatch.setenv("ALL_PROXY", "gopher://127.0.0.1:1")
+    monkeypatch.setattr(socket, "getaddrinfo", None)  # the name must never be looked up
+    np.save("x.npy", X)
+    assert "ALL_PROXY" in refusal(cli, f"run x.npy -o y.npy {FLAGS} --url http://lrn.invalid")

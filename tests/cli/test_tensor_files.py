@@ -85,9 +85,10 @@ def test_a_damaged_file_gets_one_line(cli, suffix):
     name, path = saved(suffix, X), Path(f"x.{suffix}")
     data, noise = path.read_bytes(), np.random.default_rng(0).bytes(300)
     cut_short = (data[:length] for length in (0, 1, 9, 40, len(data) // 2, len(data) - 1))
-    for damaged in (*cut_short, noise, data[:12] + noise, b"version 1\noid sha256:0\n"):
-        path.write_bytes(damaged)
-        code, printed = cli(f"compare {name} {name} {FLAGS}")
+    pointer = b"version 1\noid sha256:0\n"
+    for number, damaged in enumerate((*cut_short, noise, data[:12] + noise, pointer)):
+        Path(f"{number}{path}").write_bytes(damaged)
+        code, printed = cli(f"compare {number}{name} {number}{name} {FLAGS}")
         assert (code, f"x.{suffix}" in printed) == (1, True), printed
 
 
