@@ -45,7 +45,7 @@ class Metrics:
         self._received_bytes = counter("lrn_received_bytes", "Body bytes read")
         self._sent_bytes = counter("lrn_sent_bytes", "Body bytes written")
         stage_seconds = histogram("lrn_stage_seconds", "Time in each stage", ["stage"])
-        self.stage_seconds = {stage: stage_seconds.labels(stage) for stage in _STAGES}
+        self._stages = [stage_seconds.labels(stage) for stage in _STAGES]
 
     def count_request(
         self,
@@ -65,7 +65,7 @@ class Metrics:
 
     def count_stages(self, queue: float, upload: float, compute: float, download: float) -> None:
         stages = (queue, upload, compute, download)
-        for histogram, seconds in zip(self.stage_seconds.values(), stages, strict=True):
+        for histogram, seconds in zip(self._stages, stages, strict=True):
             histogram.observe(seconds)
 
     def counted(self) -> list[Metric]:

@@ -12,7 +12,7 @@ from service.core.engine import MIN_GPU_ELEMENTS, MIN_SHARED_GPU_ELEMENTS
 from service.core.metrics import metrics_page
 from service.spec import jsontext
 from service.version import __version__
-from service.web.dependencies import engine_of
+from service.web.exchange import engine_of
 from service.web.openapi import errors
 from service.web.schemas import Info, Limits, SmallTensors
 

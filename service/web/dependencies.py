@@ -1,1 +1,0 @@
-from service.web.exchange import engine_of as engine_of
