@@ -9,7 +9,7 @@ from fastapi import Request
 from service import supervisor
 from service.cli import main
 from service.errors import BackendUnavailableError
-from service.web.dependencies import engine_of
+from service.web.exchange import engine_of
 from service.web.ops_routes import router
 
 BREAKABLE = (sys.executable, "-m", __spec__.name)

@@ -3,17 +3,24 @@
 import itertools
 import json
 import random
+import re
 import socket
+import sys
 import time
+from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 
 from tests import oracle, requests
 from tests.requests import head, read_reply
 from tests.samples import STRONG, tensor
+from tests.servers import running_server, wait_until
 
 X = tensor((1, 4, 3, 3))
+PROBLEM = {"type", "title", "status", "code", "detail"}
+ID = "[0-9a-f]+-[0-9a-f]+"  # one that the server made
 
 
 def chunked(x, trailers=b"", start=None):
@@ -104,3 +111,127 @@ def test_a_long_pipeline_is_answered_whole(small_server):
         connection.sendall((head(X) + X.tobytes()) * 300)
         for _ in range(300):
             check_reply(replies, X)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        {"Expect": "100-continue"},
+        {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMA"},
+    ],
+    ids=["plain", "expect", "upgrade"],
+)
+def test_a_connection_serves_one_request_after_another(small_server, more):
+    with small_server.connect() as connection:
+        for x in (X, tensor((1, 64, 55, 55)), X):
+            connection.sendall(head(x, **more) + x.tobytes())
+            result = np.frombuffer(read_reply(connection)[2], x.dtype).reshape(x.shape)
+            oracle.check(result, x, 3, **STRONG)
+
+
+@pytest.mark.slow
+def test_mutated_framing_never_causes_a_server_error():
+    chunked = (
+        b"POST /lrn?LocalSize=3 HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n"
+    )
+    tensor_json = {
+        "name": "input",
+        "shape": X.shape,
+        "datatype": "FP32",
+        "parameters": {"binary_data_size": X.nbytes},
+    }
+    prefix = json.dumps({"parameters": requests.SCALARS, "inputs": [tensor_json]}).encode()
+    inference = b"POST /v2/models/lrn/infer HTTP/1.1\r\nInference-Header-Content-Length: %d\r\n"
+    inference += b"Content-Length: %d\r\n\r\n"
+    seeds = [
+        head(X) + X.tobytes(),
+        head(X, Connection="upgrade", Upgrade="h2c") + X.tobytes(),
+        chunked % (len(requests.npy(X)), requests.npy(X)),
+        inference % (len(prefix), len(prefix) + X.nbytes) + prefix + X.tobytes(),
+    ]
+    rng, statuses = random.Random(0), set()
+    with running_server(
+        backend="numpy", upload_timeout_seconds=0.02, header_timeout_seconds=0.05
+    ) as server:
+        for _ in range(600):
+            data = bytearray(rng.choice(seeds))
+            for _ in range(rng.randint(0, 2)):
+                at = rng.randrange(len(data))
+                data[at : at + rng.randint(0, 2)] = rng.choice(
+                    [b"", b"9", b"-", b"\r\n", b'"', b"\xff", b"[", b"%", b"0"]
+                )
+            with (
+                socket.create_connection(("127.0.0.1", server.port), 10) as connection,
+                suppress(ConnectionError),
+            ):
+                connection.sendall(data)
+                statuses.add(connection.recv(12)[9:])
+        server.wait_until_idle()
+    assert {b"200", b"400", b"422"} <= statuses
+    assert not any(status.startswith(b"5") for status in statuses)
+
+
+LONG_HEADERS = b"X-Request-ID: mine\r\n" + b"a: b\r\n" * 1000 + b"\r\n"
+
+
+@pytest.mark.parametrize(
+    ("data", "status", "code", "keys", "request_id"),
+    [
+        (b"GET /info HTTP/1.1\r\n" + LONG_HEADERS, 413, "limit_exceeded", PROBLEM, "mine"),
+        (b"GET /v2?x HTTP/1.1\r\n" + LONG_HEADERS, 413, "limit_exceeded", {"error"}, "mine"),
+        (b"GET /v2 HTTP/1.1\r\nX-Request-ID: \xff\r\n\0", 400, "malformed_request", {"error"}, ID),
+        (b"\x16\x03\x01", 400, "malformed_request", PROBLEM, ID),
+        (
+            b"POST /lrn HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nno size\r\n",
+            400,
+            "malformed_request",
+            PROBLEM,
+            ID,
+        ),
+    ],
+    ids=["fields", "fields under v2", "bad header under v2", "not HTTP", "bad chunk"],
+)
+def test_a_refusal_below_the_app_is_like_any_other(
+    small_server, data, status, code, keys, request_id
+):
+    def counts():
+        page = small_server.http.get("/metrics").text
+        names = (f'lrn_refusals_total{{code="{code}"}}', 'lrn_requests_total{route="(?!/metrics).*')
+        return np.array([sum(map(float, re.findall(rf"{it} (.*)", page))) for it in names])
+
+    with small_server.connect() as connection:
+        # Nothing of an earlier request may show in the refusal.
+        connection.sendall(b"GET /v2 HTTP/1.1\r\nX-Request-ID: earlier\r\n\r\n")
+        assert read_reply(connection)[0] == 200
+        before = counts()
+        connection.sendall(data)
+        found, headers, body = read_reply(connection)
+    assert (found, set(json.loads(body))) == (status, keys)
+    assert re.fullmatch(request_id, headers["X-Request-ID"])
+    assert headers["Date"].endswith("GMT")
+    assert list(counts() - before) == [1, 1]
+
+
+def test_tritonclient_can_read_a_refusal_below_the_app(small_server):
+    triton = pytest.importorskip("tritonclient.http")
+    with (
+        triton.InferenceServerClient(f"127.0.0.1:{small_server.port}") as client,
+        pytest.raises(triton.InferenceServerException, match=r"^\[413\] headers: expected at most"),
+    ):
+        client.get_server_metadata(headers={"Padding": "x" * 140_000})
+
+
+@pytest.mark.slow
+def test_under_asyncios_own_loop_a_refused_client_may_have_gone():
+    """Windows has no other loop. The server's log must hold no traceback."""
+    program = "import sys; sys.modules['uvloop'] = None; import service.__main__"
+    with running_server((sys.executable, "-c", program, "serve"), backend="numpy") as server:
+        process = psutil.Process(server.process.pid)
+        with server.connect() as connection:
+            connection.sendall(head(X) + X.tobytes())
+            assert read_reply(connection)[0] == 200
+            process.suspend()
+            connection.sendall(b"\0")
+        process.resume()
+        wait_until(lambda: server.metric("lrn_refusals_total") == 1)

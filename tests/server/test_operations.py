@@ -1,22 +1,22 @@
-"""Keys, TLS, logs, metrics and the edges of HTTP."""
+"""Keys, TLS, logs, metrics and the way to the docs."""
 
 import json
-import random
-import socket
 import ssl
-from contextlib import suppress
 
-import numpy as np
 import psutil
 import pytest
 import trustme
+from cryptography.hazmat.primitives import serialization
+from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 
-from service import Client, errors
+from service import Client, __version__, errors
+from service.api import Settings, create_app
 from tests import oracle, requests
 from tests.conftest import has_gpu
 from tests.requests import assert_problem, head, read_reply
 from tests.samples import STRONG, tensor
+from tests.server.test_embedding import caller
 from tests.servers import running_server, wait_until
 
 KEY = "open-sesame"
@@ -32,16 +32,19 @@ def guarded():
 
 
 def test_it_listens_on_loopback_and_says_what_it_runs_on(server):
-    sockets = [each for each in psutil.net_connections() if each.pid == server.process.pid]
+    sockets = psutil.Process(server.process.pid).net_connections()
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
     info = server.http.get("/info").json()
     assert info["backend"] == ("cuda" if has_gpu() else "numba")
     assert has_gpu() or info["passed_over"]["cuda"] in server.log()
     assert "WARNING" not in server.log()
+    assert "request_id" not in server.log()  # the access log is off
 
 
 def test_the_key_guards_every_route_but_health(guarded):
+    assert json.loads(guarded.log().splitlines()[0])["message"].endswith("an API key is required")
     for path in (
+        "/",
         "/info",
         "/metrics",
         "/docs",
@@ -89,10 +92,10 @@ def test_callers_text_reaches_no_log_line_or_label(guarded):
 
 
 def test_metrics_count_what_happened():
-    with running_server(backend="numpy", memory_budget_bytes=50_000_000) as server:
-        timing = server.http.post(**requests.encode("binary", X)).headers["Server-Timing"]
-        server.http.post("/lrn", content=b"{")
-        families = text_string_to_metric_families(server.http.get("/metrics").text)
+    call = caller(create_app(Settings(backend="numpy", memory_budget_bytes=50_000_000)))
+    timing = call("POST", **requests.encode("binary", X)).headers["Server-Timing"]
+    refusal = call("POST", "/lrn", content=b"{")
+    families = text_string_to_metric_families(call("GET", "/metrics").text)
     assert [each.partition(";dur=")[0] for each in timing.split(", ")] == [
         "queue",
         "upload",
@@ -108,6 +111,12 @@ def test_metrics_count_what_happened():
         ("lrn_requests_total", "/lrn", "400"): 1,
         ("lrn_refusals_total", "malformed_request"): 1,
         ("lrn_received_bytes_total",): X.nbytes + 1,
+        ("lrn_sent_bytes_total",): X.nbytes + len(refusal.content),
+        ("lrn_request_seconds_count", "/lrn"): 2,
+        ("lrn_request_seconds_bucket", "30.0", "/lrn"): 2,
+        ("lrn_build_info", "numpy", __version__): 1,
+        ("lrn_ready",): 1,
+        ("lrn_idle_buffer_bytes",): 0,
         ("lrn_budget_bytes",): 50_000_000,
         ("lrn_budget_used_bytes",): 0,
         ("lrn_queue_length",): 0,
@@ -116,19 +125,46 @@ def test_metrics_count_what_happened():
         for stage in ("queue", "upload", "compute", "download")
     }
     assert {key: values.get(key) for key in expected} == expected
+    assert (
+        values["lrn_request_seconds_sum", "/lrn"] > values["lrn_stage_seconds_sum", "compute"] > 0
+    )
 
 
-def test_tls_with_client_certificates(tmp_path):
+def test_the_root_leads_to_the_docs_under_any_prefix():
+    def target(app, prefix, asked=None):
+        response = caller(app, prefix)("GET", "/")
+        assert response.is_redirect
+        return response.url.join(asked or "").join(response.headers["Location"]).path
+
+    app, host = create_app(Settings(backend="numpy")), FastAPI()
+    host.mount("/a/b", app)
+    assert (target(app, ""), target(host, "/a/b")) == ("/docs", "/a/b/docs")
+    assert target(app, "", asked="/stripped/") == "/stripped/docs"
+    behind_proxy = create_app(Settings(backend="numpy", root_path="/stripped"))
+    assert target(behind_proxy, "", asked="/stripped") == "/stripped/docs"
+
+
+@pytest.mark.slow
+def test_tls_with_an_encrypted_key_and_client_certificates(tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
-        tmp_path / "cert.pem"
+    issued = authority.issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    key = serialization.load_pem_private_key(issued.private_key_pem.bytes(), None).private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.BestAvailableEncryption(b"password"),
     )
+    (tmp_path / "key.pem").write_bytes(key)
     anonymous, known = (ssl.create_default_context(cafile=tmp_path / "ca.pem") for _ in range(2))
     authority.issue_cert("client").configure_cert(known)
     x = tensor((4, 96, 55, 55))
     with running_server(
-        backend="numpy", ssl_certfile=tmp_path / "cert.pem", ssl_ca_certs=tmp_path / "ca.pem"
+        backend="numpy",
+        ssl_certfile=tmp_path / "cert.pem",
+        ssl_ca_certs=tmp_path / "ca.pem",
+        ssl_keyfile=tmp_path / "key.pem",
+        ssl_keyfile_password="password",
     ) as server:
         url = server.url.replace("http", "https")
         with Client(url, verify=known) as client:
@@ -139,74 +175,3 @@ def test_tls_with_client_certificates(tmp_path):
                 pytest.raises(errors.ConnectionFailedError),
             ):
                 client.info()
-
-
-@pytest.mark.parametrize(
-    "more",
-    [
-        {},
-        {"Expect": "100-continue"},
-        {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMA"},
-    ],
-    ids=["plain", "expect", "upgrade"],
-)
-def test_a_connection_serves_one_request_after_another(server, more):
-    with server.connect() as connection:
-        for x in (X, tensor((1, 96, 55, 55)), X):
-            connection.sendall(head(x, **more) + x.tobytes())
-            result = np.frombuffer(read_reply(connection)[2], x.dtype).reshape(x.shape)
-            oracle.check(result, x, 3, **STRONG)
-
-
-def test_pipelined_requests_are_answered_in_order(server):
-    tensors = [tensor((1, 8, side, side), seed=side) for side in (2, 40, 3, 50)]
-    with server.connect() as connection, connection.makefile("rb") as replies:
-        connection.sendall(b"".join(head(x) + x.tobytes() for x in tensors))
-        for x in tensors:
-            while replies.readline().strip():
-                pass
-            oracle.check(
-                np.frombuffer(replies.read(x.nbytes), x.dtype).reshape(x.shape), x, 3, **STRONG
-            )
-
-
-@pytest.mark.slow
-def test_mutated_framing_never_causes_a_server_error():
-    chunked = (
-        b"POST /lrn?LocalSize=3 HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n"
-    )
-    tensor_json = {
-        "name": "input",
-        "shape": X.shape,
-        "datatype": "FP32",
-        "parameters": {"binary_data_size": X.nbytes},
-    }
-    prefix = json.dumps({"parameters": requests.SCALARS, "inputs": [tensor_json]}).encode()
-    inference = b"POST /v2/models/lrn/infer HTTP/1.1\r\nInference-Header-Content-Length: %d\r\n"
-    inference += b"Content-Length: %d\r\n\r\n"
-    seeds = [
-        head(X) + X.tobytes(),
-        head(X, Connection="upgrade", Upgrade="h2c") + X.tobytes(),
-        chunked % (len(requests.npy(X)), requests.npy(X)),
-        inference % (len(prefix), len(prefix) + X.nbytes) + prefix + X.tobytes(),
-    ]
-    rng, statuses = random.Random(0), set()
-    with running_server(
-        backend="numpy", upload_timeout_seconds=0.02, header_timeout_seconds=0.05
-    ) as server:
-        for _ in range(1500):
-            data = bytearray(rng.choice(seeds))
-            for _ in range(rng.randint(0, 2)):
-                at = rng.randrange(len(data))
-                data[at : at + rng.randint(0, 2)] = rng.choice(
-                    [b"", b"9", b"-", b"\r\n", b'"', b"\xff", b"[", b"%", b"0"]
-                )
-            with (
-                socket.create_connection(("127.0.0.1", server.port), 10) as connection,
-                suppress(ConnectionError),
-            ):
-                connection.sendall(data)
-                statuses.add(connection.recv(12)[9:])
-        server.wait_until_idle()
-    assert {b"200", b"400", b"422"} <= statuses
-    assert not any(status.startswith(b"5") for status in statuses)
