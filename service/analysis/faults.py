@@ -58,7 +58,7 @@ def stride_faults(
     yield Fault("tensors that are taken as N, H, W, C", case._replace(inputs=inputs, output=output))
 
 
-def convention_causes(case: Case) -> list[str]:
+def convention_causes(case: Case, suspect: Sequence[int]) -> list[str]:
     """Describe the other readings of its descriptor that reproduce the output, plainest first.
 
     The words hold for any size and region, so that one reading can explain a whole suite.
@@ -83,7 +83,7 @@ def convention_causes(case: Case) -> list[str]:
         "CrossChannel inverted": not given.cross_channel,
     }
     # Many readings come to the same parameters for one case.
-    is_right = cache(lambda parameters: case._replace(parameters=parameters).is_right())
+    is_right = cache(lambda parameters: case._replace(parameters=parameters).is_right(suspect))
     found = []
     for (window, changed), (region, across) in product(windows.items(), regions.items()):
         length = changed.local_size

@@ -1,7 +1,7 @@
 """Finds the cases of a conformance suite, judges their outputs, and reports on them."""
 
 import argparse
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,7 +92,7 @@ def _print_summary(outcomes: dict[str, Outcome], as_json: bool) -> None:
         for status in ("passed", "failed", "missing")
     )
     verdict = []
-    if failed:
+    if failed and len(outcomes) > 1:  # one case's own lines say it all
         verdict = diagnosis.diagnose([*failed.values()], [*passed.values()])
     elif missing and passed:
         common = diagnosis.in_common([*missing.values()], [*passed.values()], "lack an output")
@@ -146,7 +146,7 @@ def _judge_output(
         # A kernel that ignores strides may write a packed tensor, which is too short.
         if descriptor.output.strides and (packed := _as_packed(path, x)) is not x:
             causes = _stride_causes(path, descriptor, case._replace(output=packed))
-        return _unreadable(error)._replace(evidence=Evidence(causes=causes))
+        return _unreadable(error, causes)
 
     comparison = case.compare(with_maps=arguments.plot is not None)
     result = reports.as_json(comparison) | {"output": path.name}
@@ -154,7 +154,7 @@ def _judge_output(
     if not comparison.mismatches:
         return outcome
     causes = [
-        *faults.convention_causes(case),
+        *faults.convention_causes(case, comparison.worst.position),
         *_stride_causes(path, descriptor, case),
         *faults.causes(faults.arithmetic_faults(case), comparison.worst.position),
     ]
@@ -180,5 +180,6 @@ def _as_packed(path: Path, like: Array) -> Array:
     return np.memmap(path, like.dtype, "r", shape=like.shape)
 
 
-def _unreadable(error: Exception) -> Outcome:
-    return Outcome("failed", {"error": str(error)}, [str(error)])
+def _unreadable(error: Exception, causes: Sequence[str] = ()) -> Outcome:
+    evidence = Evidence(causes=causes or ["a file that cannot be read, as each case says"])
+    return Outcome("failed", {"error": str(error)}, [str(error)], evidence)

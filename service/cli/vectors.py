@@ -34,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> int:
     megabytes = sum(map(len, files.values())) / 1e6
     cases = f"{len(names)} cases" if len(names) > 1 else "1 case"
     print_lines(
-        f"Wrote {cases} ({megabytes:.1f} MB) in {arguments.folder}.",
+        f"Wrote {cases} ({megabytes:.2g} MB) in {arguments.folder}.",
         "Add an output.bin or output.npy to each, then judge them with `lrn compare`.",
     )
     return 0

@@ -1,11 +1,7 @@
 """Runs the walk-through in the manual from top to bottom."""
 
 import doctest
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -15,19 +11,19 @@ STEP = re.compile(r"```(sh|python)\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTAL
 
 
 @pytest.mark.slow
-def test_the_walk_through_prints_what_the_manual_shows(tmp_path):
-    pytest.importorskip("torch")
-    paths = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": paths, "PYTHONPATH": str(ROOT)}
-    steps = STEP.findall((ROOT / "docs/porting.md").read_text())
-    assert len(steps) == 7
+def test_the_walk_through_prints_what_the_manual_shows(cli):
+    pytest.importorskip("onnxruntime")
+    steps = STEP.findall((ROOT / "docs/porting.md").read_text("utf-8"))
+    assert len(steps) == 11
+    names = {}
     for language, code, shown in steps:
-        script = f'lrn() {{ python -m service "$@"; }}\n{code}'
-        command = ["sh", "-ec", script] if language == "sh" else [sys.executable, "-c", code]
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert done.returncode == (3 if shown.startswith("Mismatch") else 0), done.stderr
+        if language == "python":
+            exec(code, names)
+            continue
+        *earlier, (status, printed) = (cli(line.removeprefix("lrn ")) for line in code.splitlines())
+        assert earlier == [(0, "")] * len(earlier)
+        expected = {"Mismatch:": 3, "FAIL": 3, "The": 4}.get(shown.split()[0], 0)
         # Rounding picks the worst element, and differs between processors.
         wanted = re.sub("Worst: .*", "Worst: ...", shown)
-        assert doctest.OutputChecker().check_output(wanted, done.stdout, doctest.ELLIPSIS), code
+        assert status == expected, printed
+        assert doctest.OutputChecker().check_output(wanted, printed, doctest.ELLIPSIS), printed

@@ -130,6 +130,13 @@ def test_an_output_of_zeros_is_not_blamed_on_overflow(cli):
     ]
 
 
+def test_raw_outputs_of_the_wrong_type_are_told_from_wrong_values(cli):
+    for path in written(Path("v"), "--only=channels-size3").glob("*/expected.npy"):
+        np.load(path).astype(np.float32).tofile(path.with_name("output.bin"))
+    diagnosis = summary(cli)[1][1]
+    assert "FLOAT16 fail, and no others. All are explained by a file that cannot be" in diagnosis
+
+
 def test_a_suite_of_the_first_release_is_judged(cli):
     """Two cases as release 1.0.0 wrote them. Do not change these files."""
     shutil.copytree(HERE.parent / "data" / "suite", "v")

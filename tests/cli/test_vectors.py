@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from service import kernels
 from service.analysis.comparison import Case, Tolerance
 from service.cli import main
 from service.spec.descriptor import parse_either
@@ -145,12 +144,13 @@ def test_each_bug_shows_in_both_types_and_both_directions(suite, bug):
 
 
 @pytest.mark.slow
-def test_every_back_end_passes(suite, backend):
-    def ours(inputs, parameters):
-        operate = kernels.lrn_grad if len(inputs) > 1 else kernels.lrn
-        return operate(*inputs, **parameters._asdict(), backend=backend)
-
-    assert list(failures(suite, ours)) == []
+def test_every_back_end_passes(cli, suite, backend):
+    shutil.copytree(suite, "v")
+    for case in Path("v").glob("*/"):
+        gradient = f"--gradient {case}/input_gradient.bin" * case.name.startswith("gradient")
+        files = f"{case}/input.bin {gradient} -o {case}/output.bin"
+        assert cli(f"run {files} --descriptor {case}/descriptor.json --backend {backend}")[0] == 0
+    assert cli("compare v") == (0, "136 passed, 0 failed, 0 missing\n")
 
 
 def test_the_expected_files_hold_the_oracles_results(suite):
