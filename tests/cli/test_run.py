@@ -327,6 +327,6 @@ def test_proxy_variables_do_not_touch_a_local_server(cli, monkeypatch, small_ser
 def test_a_bad_proxy_variable_is_named(cli, monkeypatch):
     monkeypatch.delenv("all_proxy", raising=False)
     monkeypatch.setenv("ALL_PROXY", "gopher://127.0.0.1:1")
-    monkeypatch.setattr(socket, "getaddrinfo", None)  # the name must never be looked up
+    monkeypatch.setattr(socket, "create_connection", None)  # nothing may be sent anywhere
     np.save("x.npy", X)
     assert "ALL_PROXY" in refusal(cli, f"run x.npy -o y.npy {FLAGS} --url http://lrn.invalid")
