@@ -40,11 +40,13 @@ DEVICE Element narrow(float value) {
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties to even
 #endif
 }
-#else
+#elif FLOAT32
 typedef float Element;
 
 DEVICE float widen(Element value) { return value; }
 DEVICE Element narrow(float value) { return value; }
+#else
+#error "This data type has no Element, widen or narrow."
 #endif
 
 #if NEEDS_FLOAT64  // a large Beta would magnify float32's rounding
