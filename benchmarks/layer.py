@@ -1,6 +1,6 @@
 """The PyTorch layer and the cost of one call, beside PyTorch's own LRN, torch.compile and cuDNN.
 
-python -m benchmarks.layer [--device cpu] [--only calls layer alexnet compiled]
+python -m benchmarks.layer [--device cpu] [--only calls layer training alexnet compiled]
 """
 
 import copy
@@ -94,7 +94,32 @@ def layer(report: Report, device: str) -> None:
     for batch in (1, 8, 32):
         x = activations(batch, device)
         times = time_layers({"Ours": partial(ours, x)} | peers(x), x, device)
+        if "cuDNN" in times:
+            times["Ours over cuDNN"] = times["Ours"] / times["cuDNN"]
         report.add("The layer in inference, µs", {"Input": label(x.shape)} | times)
+
+
+def training(report: Report, device: str) -> None:
+    x, g = activations(1, device).requires_grad_(), activations(1, device)
+    layers = {
+        "torch.relu": torch.relu,
+        "Ours": service.torch.LocalResponseNorm(SIZE, ALPHA, BETA, K),
+        "PyTorch": nn.LocalResponseNorm(SIZE, ALPHA, BETA, K),
+    }
+    if x.is_cuda:
+        layers["cuDNN"] = CudnnLayer(SIZE, ALPHA, BETA, K)
+
+    def both_passes(layer: Any) -> Any:
+        return torch.autograd.grad(layer(x), x, g)[0]
+
+    for name in layers.keys() - {"torch.relu"}:
+        gradient, values, weights = (it.detach().cpu() for it in (both_passes(layers[name]), x, g))
+        verify_peer(gradient.numpy(), values.numpy(), SIZE, weights.numpy())
+    rivals = {name: partial(both_passes, each) for name, each in layers.items()}
+    times = wall_times(rivals, device, 300 if x.is_cuda else 3)
+    for name, seconds in times.items():
+        row = {"Layer": name, "µs": 1e6 * seconds, "Times relu": seconds / times["torch.relu"]}
+        report.add(f"Forward and backward on {label(x.shape)}", row)
 
 
 def alexnet_with(norm: Callable[[], nn.Module]) -> nn.Module:
@@ -188,6 +213,7 @@ def time_steps(models: Mapping[str, nn.Module], images: Any, training: bool) -> 
 SECTIONS = {
     "calls": calls,
     "layer": layer,
+    "training": training,
     "alexnet": alexnet,
     "compiled": partial(alexnet, whole_model_compiled=True),
 }

@@ -3,6 +3,8 @@
 `replace(model)` puts it in place of PyTorch's own.
 """
 
+import warnings
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, TypeVar, Unpack
 
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from service.errors import InvalidTensorError
-from service.kernels.pytorch import operators
+from service.kernels.pytorch import direct, operators
 from service.spec.layouts import check_rank
 from service.spec.parameters import (
     FLOAT32_OVERFLOW,
@@ -22,9 +24,11 @@ from service.spec.parameters import (
     from_arguments_cached,
 )
 
-__all__ = ["LocalResponseNorm", "local_response_norm", "lrn", "replace"]
+__all__ = ["LocalResponseNorm", "local_response_norm", "lrn", "replace", "restore"]
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_OTHER_LAYERS = (nn.LocalResponseNorm, nn.CrossMapLRN2d)
 
 
 def local_response_norm(
@@ -33,11 +37,15 @@ def local_response_norm(
     """`torch.nn.functional.local_response_norm`, in one kernel each way.
 
     What the kernels do not take, such as float64 or a learned alpha, goes to PyTorch's function.
+
+    >>> local_response_norm(torch.ones(1, 3, 1), 3, alpha=3, beta=1).flatten()
+    tensor([0.3333, 0.2500, 0.3333])
     """
-    if not (_kernels_take_tensor(input) and _kernels_take_scalars(size, alpha, beta, k)):
+    parameters = _parameters(size, alpha, beta, k) if _kernels_take(input) else None
+    if parameters is None:
         return functional.local_response_norm(input, size, alpha, beta, k)
-    even_window: Any = "AHEAD" if size % 2 else "BEHIND"
-    parameters = Parameters(int(size), float(alpha), float(beta), float(k), True, even_window)
+    if input.dtype != torch.float32 and _autocast_widens(input):
+        input = input.float()
     return operators.forward(input, parameters)
 
 
@@ -46,7 +54,11 @@ torch.fx.wrap("local_response_norm")
 
 
 class LocalResponseNorm(nn.LocalResponseNorm):  # type: ignore[misc]
-    """`torch.nn.LocalResponseNorm`, in one kernel each way."""
+    """`torch.nn.LocalResponseNorm`, in one kernel each way.
+
+    >>> LocalResponseNorm(5)(torch.ones(8, 96, 55, 55)).shape
+    torch.Size([8, 96, 55, 55])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():  # a scripted model must run without Python
@@ -54,11 +66,17 @@ class LocalResponseNorm(nn.LocalResponseNorm):  # type: ignore[misc]
         else:  # noqa: RET505 (TorchScript skips only a branch that it knows to be dead)
             return local_response_norm(input, self.size, self.alpha, self.beta, self.k)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__module__}.{super().__repr__()}"  # so that print(model) shows ours
+
 
 def lrn(input: Tensor, local_size: int, **options: Unpack[Options]) -> Tensor:
-    """`service.kernels.lrn` with a gradient. It takes the same options, or a preset.
+    """`service.kernels.lrn` for any floating-point tensor. It takes the same options, or a preset.
 
-    >>> y = lrn(x, **presets.caffe(3, norm_region="WITHIN_CHANNEL"))
+    The result has the input's type, under autocast too.
+
+    >>> lrn(torch.ones(1, 3, 8, 8), **presets.caffe(3, norm_region="WITHIN_CHANNEL")).shape
+    torch.Size([1, 3, 8, 8])
     """
     check = from_arguments if torch.compiler.is_compiling() else from_arguments_cached
     parameters, layout = check(local_size, options)
@@ -74,26 +92,71 @@ def lrn(input: Tensor, local_size: int, **options: Unpack[Options]) -> Tensor:
 def replace(model: Model) -> Model:
     """Turn every `nn.LocalResponseNorm` in `model` into this module's, and return `model`.
 
-    Each stays the same object, with its hooks. A subclass is left alone: it may compute otherwise.
+    Each stays the same object, with its hooks. A subclass or an `nn.CrossMapLRN2d` may compute
+    something else, so it is left alone, and a warning names it.
+
+    >>> replace(nn.Sequential(nn.ReLU(), nn.LocalResponseNorm(5)))[1]
+    service.torch.LocalResponseNorm(5, alpha=0.0001, beta=0.75, k=1.0)
     """
-    for module in model.modules():
+    left = []
+    for name, module in model.named_modules():
         if type(module) is nn.LocalResponseNorm:
             module.__class__ = LocalResponseNorm
+        elif isinstance(module, _OTHER_LAYERS) and not isinstance(module, LocalResponseNorm):
+            left.append(f"{name or 'the model'} ({type(module).__name__})")
+    if left:
+        message = f"replace left alone what may compute another function: {', '.join(left)}"
+        warnings.warn(message, stacklevel=2)
     return model
 
 
-def _kernels_take_tensor(input: Any) -> bool:
+def restore(model: Model) -> Model:
+    """Undo `replace`, for a converter that knows only PyTorch's operators, and return `model`.
+
+    >>> restore(nn.Sequential(nn.ReLU(), LocalResponseNorm(5)))[1]
+    LocalResponseNorm(5, alpha=0.0001, beta=0.75, k=1.0)
+    """
+    for module in model.modules():
+        if type(module) is LocalResponseNorm:
+            module.__class__ = nn.LocalResponseNorm
+    return model
+
+
+def _kernels_take(input: Any) -> bool:
     if not isinstance(input, Tensor) or input.layout != torch.strided or input.is_nested:
         return False
     on_our_device = (input.is_cuda or input.is_cpu) and not operators.is_foreign(input)
-    return bool(on_our_device and input.dtype in operators.KERNEL_TYPES and input.dim() >= 3)
+    return bool(on_our_device and input.dtype in direct.KERNEL_TYPES and input.dim() >= 3)
 
 
-def _kernels_take_scalars(size: Any, *coefficients: Any) -> bool:
-    # The built-in types go first, since a test against an abstract one is slow.
+def _parameters(size: Any, alpha: Any, beta: Any, k: Any) -> Parameters | None:
+    """PyTorch's arguments as ours, or None if the kernels cannot take them."""
+    # Only plain numbers are remembered: the cache would keep a tensor and its graph alive.
+    plain = type(size) is int and type(alpha) is type(beta) is float and type(k) in (float, int)
+    convert = _converted_cached if plain and not torch.compiler.is_compiling() else _converted
+    return convert(size, alpha, beta, k)
+
+
+def _converted(size: Any, alpha: Any, beta: Any, k: Any) -> Parameters | None:
     if not (isinstance(size, (int, Integral)) and 1 <= int(size) <= UINT_MAX):
-        return False
-    for value in coefficients:
+        return None
+    for value in (alpha, beta, k):
         if not (isinstance(value, (float, Real)) and abs(float(value)) < FLOAT32_OVERFLOW):
-            return False
-    return True
+            return None
+    even_window: Any = "AHEAD" if size % 2 else "BEHIND"
+    return Parameters(int(size), float(alpha), float(beta), float(k), True, even_window)
+
+
+_converted_cached = lru_cache(maxsize=512)(_converted)
+
+
+def _autocast_widens(input: Tensor) -> bool:
+    """Whether autocast makes PyTorch's function return float32 for this 16-bit input.
+
+    It widens the power on a GPU. On a CPU it widens the 3-D pool, which ranks from 4 up use.
+    """
+    if input.is_cuda:
+        widens = torch.is_autocast_enabled("cuda")
+    else:
+        widens = torch.is_autocast_enabled("cpu") and input.dim() > 3
+    return bool(widens and 0 not in input.shape)  # an empty input is returned as it is

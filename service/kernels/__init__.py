@@ -1,9 +1,9 @@
 """Local Response Normalization in process. The server runs the same kernels."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Protocol, TypeVar, Unpack, overload
 
-from service.kernels import calls
+from service.kernels import in_process, pytorch
 from service.kernels.registry import BackendName
 from service.spec.arrays import Array
 from service.spec.parameters import Options, from_arguments_cached
@@ -11,6 +11,40 @@ from service.spec.parameters import Options, from_arguments_cached
 __all__ = ["lrn", "lrn_grad"]
 
 
+class _Tensor(Protocol):
+    """What tells a PyTorch tensor from other arrays, with no import of PyTorch."""
+
+    def data_ptr(self) -> int: ...
+
+
+class _Strided(Protocol):
+    """A NumPy or CuPy array."""
+
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+
+
+_Same = TypeVar("_Same", bound=_Tensor | _Strided)
+
+
+@overload
+def lrn(
+    x: _Same,
+    local_size: int,
+    *,
+    backend: BackendName = "auto",
+    out: _Same | None = None,
+    **options: Unpack[Options],
+) -> _Same: ...
+@overload
+def lrn(
+    x: Array,
+    local_size: int,
+    *,
+    backend: BackendName = "auto",
+    out: Array | None = None,
+    **options: Unpack[Options],
+) -> Array: ...
 def lrn(
     x: Array,
     local_size: int,
@@ -23,15 +57,38 @@ def lrn(
 
     `x` is a float32, float16 or bfloat16 NumPy array, CuPy array or PyTorch tensor with any
     strides. The result is of the same kind and on the same device. `out` may be `x`.
-    The call is outside autograd; `service.torch` has the differentiable one.
+    On PyTorch tensors the call is differentiable, and `out` refuses one that needs a gradient.
 
     The options and their defaults are alpha=0.0001, beta=0.75, bias=1, cross_channel=True,
     even_window="AHEAD", cross_channel_region="CHANNELS" and layout="NCHW".
     With backend="auto", the work is done where the data already is.
+
+    >>> lrn(np.float32([1, 2, 3]), 3, alpha=3, beta=1, layout="C").round(3)
+    array([0.167, 0.133, 0.214], dtype=float32)
     """
     return _call([x], out, backend, local_size, options)
 
 
+@overload
+def lrn_grad(
+    x: _Same,
+    g: _Same,
+    local_size: int,
+    *,
+    backend: BackendName = "auto",
+    out: _Same | None = None,
+    **options: Unpack[Options],
+) -> _Same: ...
+@overload
+def lrn_grad(
+    x: Array,
+    g: Array,
+    local_size: int,
+    *,
+    backend: BackendName = "auto",
+    out: Array | None = None,
+    **options: Unpack[Options],
+) -> Array: ...
 def lrn_grad(
     x: Array,
     g: Array,
@@ -41,7 +98,13 @@ def lrn_grad(
     out: Array | None = None,
     **options: Unpack[Options],
 ) -> Array:
-    """Return the gradient with respect to `x`, given the gradient `g` of `lrn`'s result."""
+    """Return the gradient with respect to `x`, given the gradient `g` of `lrn`'s result.
+
+    `g` has the type and shape of `x`. The other arguments are those of `lrn`.
+
+    >>> lrn_grad(np.float32([2]), np.float32([1]), 1, alpha=1, beta=1, layout="C").round(3)
+    array([-0.12], dtype=float32)
+    """
     return _call([x, g], out, backend, local_size, options)
 
 
@@ -52,10 +115,12 @@ def _call(
     local_size: int,
     options: Mapping[str, Any],
 ) -> Array:
-    if calls.pytorch_intercepts(inputs):
-        from service.kernels.pytorch import traced
+    if pytorch.is_loaded():
+        import torch
 
-        return traced.call(inputs, out, backend, local_size, options)
-    if calls.cuts_a_gradient(inputs, out):
-        calls.warn_of_cut_gradient()
-    return calls.compute(inputs, out, *from_arguments_cached(local_size, options), backend)
+        # torch.compile follows NumPy code too.
+        if isinstance(inputs[0], torch.Tensor) or torch.compiler.is_dynamo_compiling():
+            import service.kernels.pytorch.tensors as tensors  # cheaper than a `from` import
+
+            return tensors.call(inputs, out, backend, local_size, options)
+    return in_process.compute(inputs, out, *from_arguments_cached(local_size, options), backend)

@@ -1,5 +1,6 @@
 """Arrays that are already on the GPU."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 from service import Client, errors, presets
 from service.kernels import lrn, lrn_grad
+from service.kernels.cuda import driver
 from service.kernels.registry import choose
 from tests import oracle
 from tests.samples import DTYPES, REGIONS, STRONG, channels_last, tensor
@@ -243,6 +245,66 @@ def test_threads_on_their_own_streams_outlast_the_caches(torch):
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(8)))
+
+
+def test_threads_that_share_a_launch_get_their_own_results(torch):
+    def work(seed):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = torch.from_numpy(tensor(X.shape, seed=seed)).cuda()
+            results = torch.stack([lrn(x, 5, **STRONG) for _ in range(500)])
+            assert (results == results[0]).all()
+            oracle.check(results[0].cpu().numpy(), x.cpu().numpy(), 5, **STRONG)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(8)))
+
+
+def current_context():
+    context = ctypes.c_void_p()
+    assert driver.library().cuCtxGetCurrent(ctypes.byref(context)) == 0
+    return context.value
+
+
+@pytest.mark.parametrize("size", FUSED_AND_GENERAL)
+@pytest.mark.parametrize("another_context", [False, True])
+def test_a_call_leaves_its_threads_context_as_it_was(torch, size, another_context):
+    """A second context stands in for another GPU. A thread with none must not get one."""
+    x = torch.from_numpy(X).cuda()
+    out = torch.zeros_like(x)
+    options = STRONG | {"alpha": 7 + another_context}  # so that the launch is prepared there
+
+    def work():
+        other = ctypes.c_void_p()
+        if another_context:
+            assert driver.library().cuCtxCreate_v2(ctypes.byref(other), 0, 0) == 0
+        lrn(x, size, out=out, **options)
+        assert current_context() == other.value
+        if another_context:
+            driver.library().cuCtxDestroy_v2(other)
+
+    with ThreadPoolExecutor(1) as new_thread:
+        new_thread.submit(work).result()
+    oracle.check(out.cpu().numpy(), X, size, **options)
+
+
+def test_a_volume_in_cupy(cupy):
+    x = cupy.asarray(X.reshape(4, 64, 3, 3, 10))
+    for view in (x, x.transpose(0, 1, 3, 2, 4)):
+        result = lrn(view, 5, layout="NCDHW", **STRONG)
+        assert result.shape == view.shape
+        oracle.check(result.get().reshape(X.shape), view.get().reshape(X.shape), 5, **STRONG)
+
+
+def test_a_tensor_on_the_second_gpu_makes_no_context_on_the_first(torch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    script = (
+        "import torch; from service.kernels import lrn\n"
+        "x = torch.rand(2, 64, 4, 5, device='cuda:1')\n"
+        "lrn(x, 5), lrn(x, 41), lrn(x[:, ::2], 5)\n"
+        "assert not torch._C._cuda_hasPrimaryContext(0)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_tensor_on_another_gpu_is_computed_there(torch):

@@ -24,6 +24,15 @@ quiet_pytorch = pytest.mark.filterwarnings(
 )
 
 
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def tensor(shape, device="cpu", dtype=torch.float32, seed=0):
     return torch.from_numpy(samples.tensor(shape, seed=seed)).to(device, dtype)
 

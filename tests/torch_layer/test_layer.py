@@ -8,11 +8,12 @@ import sys
 import tracemalloc
 from functools import partial
 from itertools import permutations
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from service import errors, presets
+from service import errors, kernels, presets
 from tests import oracle, samples
 from tests.torch_layer.helpers import (
     STRONG,
@@ -39,10 +40,6 @@ def operators_run(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
     return [event.name for event in profile.events()]
-
-
-def test_public_names():
-    assert ours.__all__ == ["LocalResponseNorm", "local_response_norm", "lrn", "replace"]
 
 
 @on_each_device
@@ -166,6 +163,15 @@ def test_training_runs_the_kernels_and_saves_only_the_input(device):
     assert saved[0] is x
 
 
+@on_each_device
+def test_training_that_nothing_watches_skips_the_dispatcher(device, monkeypatch):
+    from service.kernels.pytorch import operators
+
+    for name in ("lrn", "lrn_backward", "composite"):
+        monkeypatch.setattr(operators, name, None)
+    assert_same_function(OURS, THEIRS, tensor((2, 7, 4, 5), device))
+
+
 @pytest.mark.slow
 @on_each_device
 def test_memory_stays_bounded_when_every_call_has_new_parameters(device):
@@ -205,13 +211,31 @@ def test_memory_can_be_freed_in_place_afterwards(device, shape):
 
 @on_each_device
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_autocast_keeps_the_input_type(device, dtype):
-    x = tensor((2, 7, 4, 5), device, dtype)
-    with torch.autocast(device, dtype):
-        y, gradient = result_and_gradient(OURS, x)
-        assert OURS(x.float()).dtype == torch.float32
-    torch.testing.assert_close((y, gradient), result_and_gradient(OURS, x), rtol=0, atol=0)
-    torch.testing.assert_close(y, THEIRS(x.float()).to(dtype))
+@pytest.mark.parametrize("shape", [(2, 7, 5), (2, 7, 4, 5), (2, 7, 2, 3, 2), (0, 7, 4, 5)])
+def test_under_autocast_the_drop_in_has_pytorchs_type(device, dtype, shape):
+    for x in (
+        tensor(shape, device, each) for each in (torch.float16, torch.bfloat16, torch.float32)
+    ):
+        with torch.autocast(device, dtype):
+            y, gradient = result_and_gradient(OURS, x)
+            expected_type = THEIRS(x).dtype
+        assert (y.dtype, gradient.dtype) == (expected_type, x.dtype)
+        torch.testing.assert_close(y, THEIRS(x.float()).to(y.dtype))
+        assert OURS(x).dtype == x.dtype
+
+
+@on_each_device
+def test_under_autocast_the_other_calls_keep_the_input_type(device):
+    x = tensor((2, 7, 4, 5), device, torch.float16)
+    with torch.autocast(device, torch.float16):
+        assert ours.lrn(x, 3).dtype == kernels.lrn(x.requires_grad_(), 3).dtype == torch.float16
+
+
+@on_each_device
+def test_a_large_sum_under_autocast_stays_finite(device):
+    x = torch.ones(2, 96, 27, 27, device=device, dtype=torch.float16)
+    with torch.autocast(device, torch.float16):
+        assert ours.LocalResponseNorm(5)(x).sum().isfinite()
 
 
 def second_derivative(function, x):
@@ -237,6 +261,12 @@ def in_inference_mode(function, x):
         return function(x + 1)
 
 
+def vmap_over_backward(function, x):
+    x = x.clone().requires_grad_()
+    y = function(x)
+    return torch.vmap(lambda g: torch.autograd.grad(y, x, g))(torch.stack([x, x.cos()]).detach())
+
+
 TRANSFORMS = {
     "second derivative": second_derivative,
     "forward mode": forward_mode,
@@ -249,6 +279,7 @@ TRANSFORMS = {
     "per-sample gradients": lambda f, x: torch.vmap(torch.func.grad(lambda x: f(x).sum()))(x),
     "hessian": lambda f, x: torch.func.hessian(lambda x: f(x).sum())(x[0]),
     "batched backward": lambda f, x: torch.autograd.functional.jacobian(f, x[0], vectorize=True),
+    "vmap over backward": vmap_over_backward,
     "functionalize": lambda f, x: torch.func.functionalize(f)(x),
 }
 
@@ -256,8 +287,12 @@ TRANSFORMS = {
 @on_each_device
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_transforms_match_pytorch(device, transform):
+    def in_process(x):
+        return kernels.lrn(x, **presets.pytorch(4, **STRONG) | {"layout": "NCHW"[: x.dim()]})
+
     x = tensor((2, 3, 6, 2), device)
-    torch.testing.assert_close(transform(OURS, x), transform(THEIRS, x))
+    for function in (OURS, in_process):
+        torch.testing.assert_close(transform(function, x), transform(THEIRS, x))
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0, 5)])
@@ -288,19 +323,65 @@ def test_tensor_subclasses_keep_their_class():
 
 @on_each_device
 def test_replace_keeps_the_model_and_its_hooks(device):
-    class Custom(torch.nn.LocalResponseNorm):
-        pass
-
     original, model, calls = network(device), network(device), []
     model[2].register_forward_hook(lambda *arguments: calls.append(1))
     assert ours.replace(model) is model
     assert type(model[2]) is type(model[6]) is ours.LocalResponseNorm
-    assert repr(model) == repr(original)
+    assert repr(model) == repr(original).replace("Local", "service.torch.Local")
     model.load_state_dict(original.state_dict())
     assert_same_function(model, original, images(device=device))
     assert calls == [1]
     assert type(ours.replace(torch.nn.LocalResponseNorm(3))) is ours.LocalResponseNorm
-    assert type(ours.replace(Custom(3))) is Custom
+    assert ours.restore(model) is model
+    assert repr(model) == repr(original)
+    assert "lrn_service::lrn" not in operators_run(lambda: model(images(device=device)))
+    assert calls == [1, 1]
+
+
+def test_replace_names_the_layers_that_it_leaves_alone():
+    class Custom(torch.nn.LocalResponseNorm):
+        pass
+
+    class FromOurs(ours.LocalResponseNorm):
+        pass
+
+    layers = [Custom(3), FromOurs(3), torch.nn.CrossMapLRN2d(3)]
+    types = list(map(type, layers))
+    model = torch.nn.ModuleDict({"features": torch.nn.Sequential(*layers)})
+    with pytest.warns(UserWarning, match=r": features.0 \(Custom\), features.2 \(CrossMapLRN2d\)$"):
+        ours.replace(model)
+    ours.restore(model)
+    assert list(map(type, layers)) == types
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        ("model.pt", partial(torch.load, weights_only=False)),
+        ("fx.pt", partial(torch.load, weights_only=False)),
+        ("traced.pt", torch.jit.load),
+        pytest.param(
+            "exported.pt2",
+            lambda path: torch.export.load(path).module(),
+            marks=[
+                pytest.mark.slow,
+                pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch 2.13 wrote it"),
+            ],
+        ),
+    ],
+)
+def test_what_version_1_saved_still_loads_and_trains(name, load):
+    """Version 1.0.0 wrote these files. Only their records of source files were left out."""
+    model = load(Path(__file__).parents[1] / "data" / "pytorch" / name)
+    assert_same_function(model, lambda x: THEIRS(THEIRS(x, size=5)), tensor((3, 7, 2, 2)))
+
+
+@on_each_device
+def test_a_layer_follows_changes_to_its_attributes(device):
+    layer, x = ours.LocalResponseNorm(5, **STRONG), tensor((2, 7, 4, 5), device)
+    for name, value in [("size", 5), ("size", 4), ("alpha", 3.0), ("beta", 0.6), ("k", 2)]:
+        setattr(layer, name, value)
+        assert_same_function(layer, partial(torch.nn.LocalResponseNorm.forward, layer), x)
 
 
 def test_deepcopy_and_save():

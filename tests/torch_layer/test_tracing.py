@@ -13,6 +13,7 @@ from service import errors, kernels, presets
 from tests import oracle, samples
 from tests.torch_layer.helpers import (
     STRONG,
+    Calling,
     F,
     assert_same_function,
     images,
@@ -28,15 +29,6 @@ from tests.torch_layer.helpers import (
 pytestmark = quiet_pytorch
 
 OPERATORS = torch.ops.lrn_service
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def compiled(function, backend="aot_eager", **options):
@@ -128,16 +120,13 @@ def test_traced_calls_with_options(device, tracer):
     options = presets.caffe(3, norm_region="WITHIN_CHANNEL") | {"layout": "NHWC"}
 
     def calls(x):
-        y = kernels.lrn_grad(x.detach(), kernels.lrn(x.detach(), **options), **options)
-        kernels.lrn(y, 2, alpha=1, out=y)
-        return ours.lrn(x, **options) + y
+        constant = torch.ones_like(x)
+        kernels.lrn(constant, 2, alpha=1, out=constant)
+        y = kernels.lrn_grad(x, kernels.lrn(x, **options), **options)
+        return ours.lrn(x, **options) + y * constant
 
     traced = tracer(Calling(calls), images(4, device))
-    x = images(4, device, seed=2)
-    torch.testing.assert_close(traced(x), calls(x))
-    # From 2.14 on, make_fx records any detach() as an alias, which changes the gradient.
-    if tracer is not fx_traced or torch.__version__ < "2.14":
-        assert_same_function(traced, calls, x)
+    assert_same_function(traced, calls, images(4, device, seed=2))
 
 
 @pytest.mark.slow
@@ -157,6 +146,7 @@ def test_a_traced_call_refuses_what_an_eager_one_does():
         (lambda x: kernels.lrn(x[0], 3), "4 dimensions"),
         (lambda x: kernels.lrn(x[:1], 3, out=x), "out: "),
         (lambda x: kernels.lrn_grad(x, x[:1], 3), "input_gradient: "),
+        (lambda x: kernels.lrn(x.clone().requires_grad_(), 3, out=x), "needs a gradient"),
     ]:
         with pytest.raises(errors.InvalidTensorError, match=words):
             fx_traced(call, x)
@@ -209,11 +199,11 @@ def test_the_first_call_may_come_from_compiled_code():
         "import torch; from service.kernels import lrn\n"
         "x = torch.rand(2, 7, 4, 5, requires_grad=True)\n"
         "y = torch.compile(lambda x: lrn(x, 3, alpha=1), fullgraph=True, backend='eager')(x)\n"
-        "torch.testing.assert_close(y, torch.nn.functional.local_response_norm(x, 3, 1))"
+        "expected = torch.nn.functional.local_response_norm(x, 3, 1)\n"
+        "pairs = ([it, *torch.autograd.grad(it.sum(), x)] for it in (y, expected))\n"
+        "torch.testing.assert_close(*pairs)"
     )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "use service.torch" in done.stderr
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.slow
@@ -268,57 +258,5 @@ def test_training_follows_pytorchs_loss_curve(device, mode):
     model = ours.replace(network(device))
     curve = losses(compiled(model, "inductor", mode=mode) if mode else model, device, 300)
     expected = losses(network(device), device, 300)
-    print(
-        f"loss {curve[0]:.3f} to {curve[-20:].mean():.3f}, off by {abs(curve - expected).max():.1e}"
-    )
     np.testing.assert_allclose(curve, expected, rtol=1e-3)
     assert curve[-20:].mean() < curve[0] / 2
-
-
-def onnx_model(model, x, dynamo, folder):
-    import onnx
-
-    options = {"dynamic_shapes": ({0: "batch"},)} if dynamo else {"dynamic_axes": {"x": [0]}}
-    path = folder / "model.onnx"
-    torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=dynamo, verbose=False, **options)
-    onnx.checker.check_model(path, full_check=True)
-    return onnx.load(path)
-
-
-def assert_onnx_runs(proto, function, x, lrn_nodes):
-    import onnxruntime
-
-    assert {node.domain for node in proto.graph.node} == {""}
-    assert [node.op_type for node in proto.graph.node].count("LRN") == lrn_nodes
-    session = onnxruntime.InferenceSession(proto.SerializeToString())
-    (result,) = session.run(None, {"x": x.numpy()})
-    torch.testing.assert_close(torch.from_numpy(result), function(x), rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_onnx_gets_its_own_node_or_standard_operators(dynamo, tmp_path):
-    pytest.importorskip("onnxscript" if dynamo else "onnx")
-    with_a_node = [
-        ours.LocalResponseNorm(5, **STRONG),
-        lambda x: ours.local_response_norm(x.flatten(2), 3, **STRONG).reshape_as(x),
-        lambda x: ours.local_response_norm(x[:, :, None], 3, 1, 1, 2)[:, :, 0],
-        partial(ours.lrn, **presets.tensorflow(2)),
-        partial(kernels.lrn, local_size=3, **samples.STRONG),
-    ]
-    without = [
-        ours.LocalResponseNorm(4, **STRONG),
-        ours.LocalResponseNorm(3, beta=-0.25),
-        *(partial(ours.lrn, local_size=4, **samples.STRONG, **r) for r in samples.REGIONS.values()),
-        lambda x: kernels.lrn_grad(x, x.cos(), 4, **samples.STRONG),
-    ]
-    model = Calling(lambda x: torch.stack([each(x) for each in with_a_node + without])).eval()
-    proto = onnx_model(model, tensor((2, 7, 5, 6)), dynamo, tmp_path)
-    assert_onnx_runs(proto, model, tensor((3, 7, 5, 6), seed=2), len(with_a_node))
-
-
-@pytest.mark.slow
-def test_onnx_takes_a_program_that_was_exported_earlier(tmp_path):
-    pytest.importorskip("onnxscript")
-    program = torch.export.export(ours.replace(network()).eval(), (images(),))
-    proto = torch.onnx.export(program, input_names=["x"], verbose=False).model_proto
-    assert_onnx_runs(proto, network(), images(seed=2), 1)

@@ -1,1 +1,21 @@
-"""The CUDA back end. `variants` and `launches` work without CuPy or a GPU."""
+"""The CUDA back end.
+
+Which kernel serves which plan. `launches.fused_launch` decides, and a fused kernel needs a window
+of at most 16. "Aligned" means that every tensor starts on 16 bytes.
+
+    The windows run along                    Kernel
+    the fastest axis (channels of NHWC)      contiguous_axis.cu if aligned, else sliding.cu
+    one slower axis (channels of NCHW)       staged.cu forward on aligned odd planes,
+                                             else strided_axis.cu
+    the two fastest axes (spatial NCHW)      planes.cu forward if aligned, else sliding.cu
+    other axes (spatial NHWC, volumes)       sliding.cu
+    any axes, where none of those fits       general.cu, in several passes through scratch memory
+
+Every program starts with common.cu (types and memory) and power.cu (D^-Beta and its range). A fused
+one adds window.cu (sums in registers, and the float64 fallback).
+
+    Choosing, with no GPU   variants (the finite set of programs), launches, tiling, arguments
+    Running a plan          dispatch, then prepared or general; programs compiles; driver
+    The server's arrays     backend, transfers (host memory), sharing (another process's memory)
+    A caller's GPU arrays   interop, libraries (CuPy's and PyTorch's memory, streams and allocators)
+"""

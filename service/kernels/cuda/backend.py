@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any
 
 import cupy
@@ -11,16 +12,16 @@ from cupy.cuda import runtime
 from service.errors import BackendUnavailableError, GpuOutOfMemoryError
 from service.kernels.backend import Backend, DeviceMemory
 from service.kernels.cuda import driver, sharing, transfers
-from service.kernels.cuda.compiler import compile_variant
 from service.kernels.cuda.dispatch import run_on_device
 from service.kernels.cuda.launches import variants_for
+from service.kernels.cuda.programs import compile_variant
 from service.kernels.cuda.variants import Variant
 from service.kernels.plan import Plan
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
 
 _OUT_OF_MEMORY = 2  # the same status in the runtime and the driver
-_CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+_CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError, driver.DriverError)
 
 
 class CudaBackend(Backend):
@@ -58,8 +59,7 @@ class CudaBackend(Backend):
         return sharing.ImportedMemory(handle, device_id, size)
 
     def kernel_key(self, plan: Plan) -> tuple[Variant, ...]:
-        plans = dict.fromkeys((plan, *transfers.parts_of(plan)))
-        return tuple(dict.fromkeys(it for each in plans for it in variants_for(each, True)))
+        return _variants_with_parts(plan)
 
     def is_warm(self, plan: Plan) -> bool:
         return self._compiled.issuperset(self.kernel_key(plan))
@@ -105,6 +105,12 @@ class CudaBackend(Backend):
         self.compute(parameters, list(map(transfers.on_device, inputs)), result)
         if result is not out:
             transfers.download(result, out)
+
+
+@lru_cache(maxsize=512)  # the event loop asks for every request
+def _variants_with_parts(plan: Plan) -> tuple[Variant, ...]:
+    plans = (plan, *transfers.parts_of(plan))
+    return tuple(dict.fromkeys(it for each in plans for it in variants_for(each, True)))
 
 
 @contextmanager

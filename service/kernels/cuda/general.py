@@ -10,8 +10,8 @@ import numpy as np
 
 from service.kernels.cuda import variants
 from service.kernels.cuda.arguments import by_value, ceil_div, coefficients, divisor, in_float64
-from service.kernels.cuda.compiler import kernel
 from service.kernels.cuda.launches import general_precisions
+from service.kernels.cuda.programs import kernel
 from service.kernels.cuda.variants import GENERAL_ROWS
 from service.kernels.plan import Axis, Plan, Sweep
 from service.spec.arrays import Array

@@ -9,93 +9,86 @@ from cupy.cuda import runtime
 
 from service.errors import InvalidTensorError
 from service.kernels.backend import dense_plan
+from service.kernels.cuda import driver
 from service.kernels.cuda.backend import translated_errors
-from service.kernels.cuda.dispatch import run_fused
+from service.kernels.cuda.dispatch import ALIGNMENT, prepare
 from service.kernels.cuda.libraries import CUPY, Geometry, Library, library_of
-from service.kernels.plan import Plan
+from service.kernels.cuda.prepared import PreparedLaunch
 from service.kernels.registry import choose
 from service.spec import arrays
 from service.spec.arrays import Array
 from service.spec.data_types import ALL_TYPES
-from service.spec.layouts import Layout, from_nchw
+from service.spec.layouts import Layout, depth_of, from_nchw
 from service.spec.parameters import Parameters
 
 
 def compute(
     inputs: Sequence[Array], out: Array | None, parameters: Parameters, layout: Layout
 ) -> Array:
-    library = library_of(inputs[0])
-    result = _launch_directly(library, inputs, out, parameters, layout) if library else None
-    if result is None:
-        result = _compute_on_views(library or CUPY, inputs, out, parameters, layout)
-    return result
+    result = launch_directly(inputs, out, parameters, layout)
+    return _compute_on_views(inputs, out, parameters, layout) if result is None else result
 
 
-def _launch_directly(
-    library: Library,
-    inputs: Sequence[Array],
-    out: Array | None,
-    parameters: Parameters,
-    layout: Layout,
+def launch_directly(
+    inputs: Sequence[Array], out: Array | None, parameters: Parameters, layout: Layout
 ) -> Array | None:
     """The cheap call: one kernel on dense arrays that are all alike. None for any other call."""
     x, g = inputs[0], inputs[-1]
-    geometry = library.geometry(x)
-    if geometry is None or geometry[0] != runtime.getDevice():
+    library = library_of(type(x))
+    geometry = library and library.geometry(x)
+    if not (library and geometry) or (g is not x and library.geometry(g) != geometry):
         return None
-    if g is not x and library.geometry(g) != geometry:
+    if out is not None and library.geometry(out) != geometry:
         return None
-    planned = _plan(library, geometry, parameters, layout, len(inputs) == 2)
-    if planned is None:
+    result = library.empty_like(x) if out is None else out
+    x_at, g_at, result_at = library.address(x), library.address(g), library.address(result)
+    aligned = (x_at | g_at | result_at) % ALIGNMENT == 0
+    launch = _launch_for(library, geometry, parameters, layout, len(inputs) == 2, aligned)
+    if launch is None:
         return None
-    plan, size = planned
-    x_address, g_address = library.address(x), library.address(g)
-    if out is None:
-        result = library.empty_like(x)
-        address = library.address(result)
-    elif library.geometry(out) == geometry:
-        result, address = out, library.address(out)
-        if abs(address - x_address) < size or abs(address - g_address) < size:
+    if out is not None:
+        if abs(result_at - x_at) < x.nbytes or abs(result_at - g_at) < x.nbytes:
             return None
         arrays.mark_changed(out)
-    else:
-        return None
     try:
-        launched = run_fused(plan, x_address, g_address, address, library.stream(geometry[0]))
-    except Exception:
-        with translated_errors():  # entered only now, since entering it takes a microsecond
+        launch(x_at, g_at, result_at, library.stream_handle(geometry[0]))
+    except driver.DriverError:
+        with driver.on_device(geometry[0]), translated_errors():  # too slow to enter every time
             raise
-    return result if launched else None
+    return result
 
 
 @lru_cache(maxsize=512)
-def _plan(
-    library: Library, geometry: Geometry, parameters: Parameters, layout: Layout, gradient: bool
-) -> tuple[Plan, int] | None:
-    """The plan for arrays of this geometry and their size in bytes, if they are dense."""
-    _, dtype, shape, strides = geometry
+def _launch_for(
+    library: Library,
+    geometry: Geometry,
+    parameters: Parameters,
+    layout: Layout,
+    gradient: bool,
+    aligned: bool,
+) -> PreparedLaunch | None:
+    """None unless arrays of this geometry are dense, and a fused kernel serves them."""
+    device, dtype, shape, strides = geometry
     data_type = library.data_types.get(dtype)
     if data_type is None:
         return None
     if not library.counts_strides_in_bytes:
         strides = tuple(step * data_type.itemsize for step in strides)
     plan = dense_plan(parameters, layout, data_type, shape, strides, gradient)
-    return (plan, plan.size * data_type.itemsize) if plan else None
+    with driver.on_device(device), translated_errors():
+        return plan and prepare(plan, device, aligned)
 
 
 def _compute_on_views(
-    library: Library,
-    inputs: Sequence[Array],
-    out: Array | None,
-    parameters: Parameters,
-    layout: Layout,
+    inputs: Sequence[Array], out: Array | None, parameters: Parameters, layout: Layout
 ) -> Array:
     """The call that checks its arrays, and takes any strides, any plan and any library."""
+    library = library_of(type(inputs[0])) or CUPY
     device = inputs[0].__dlpack_device__()[1]
     given = inputs if out is None else [*inputs, out]
-    others = {library_of(each) for each in given} - {library}
-    with cupy.cuda.Device(device):
-        if out is None and library_of(inputs[0]):
+    others = {library_of(type(each)) for each in given} - {library}
+    with driver.on_device(device):
+        if out is None and library is not CUPY:  # `operands` would make a CuPy array
             out = library.empty_like(inputs[0])
         streams = {each: each.stream(device) for each in others if each}
         with library.stream(device) as stream, cupy.cuda.using_allocator(library.allocator(device)):
@@ -107,13 +100,16 @@ def _compute_on_views(
                 # Another library knows nothing of this stream, and may reuse its memory at once.
                 if others:
                     stream.synchronize()
-    return from_nchw(result, layout) if out is None else out
+    if out is not None:
+        return out
+    # DLPack promises no `shape`, so only a layout with a depth asks for it.
+    return from_nchw(result, layout, depth_of(inputs[0].shape, layout) if "D" in layout else 1)
 
 
 def _view(other_streams: dict[Library, Any], name: str, array: Array) -> Array:
     if not arrays.is_on_gpu(array) or array.__dlpack_device__()[1] != runtime.getDevice():
         raise InvalidTensorError(f"{name}: expected an array on the same GPU as the input")
-    if library := library_of(array):
+    if library := library_of(type(array)):
         view = library.view(name, array)
         if library in other_streams:
             other_streams[library].synchronize()

@@ -4,13 +4,14 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import cupy
 from cupy.cuda import MemoryPointer, UnownedMemory, runtime
 
 from service.errors import InvalidTensorError
-from service.spec.arrays import Array, empty_like, is_torch
+from service.spec.arrays import Array, empty_like
 from service.spec.data_types import DataType
 
 # An array's device, type, shape and strides, as its own library gives them.
@@ -20,16 +21,14 @@ Geometry: TypeAlias = tuple[int, Any, tuple[int, ...], tuple[int, ...]]
 class Library(ABC):
     counts_strides_in_bytes: bool
     data_types: dict[Any, DataType]
+    # These three are on the path of every call, so each may be the library's own function.
+    address: Callable[[Array], int]
+    empty_like: Callable[[Array], Array]
+    stream_handle: Callable[[int], int]  # of the current stream on a device
 
     @abstractmethod
     def geometry(self, array: Array) -> Geometry | None:
         """None unless it is this library's GPU array, and a kernel can read it as it lies."""
-
-    @abstractmethod
-    def address(self, array: Array) -> int: ...
-
-    @abstractmethod
-    def empty_like(self, array: Array) -> Array: ...
 
     @abstractmethod
     def view(self, name: str, array: Array) -> Array:
@@ -49,19 +48,14 @@ class _CuPy(Library):
 
     def __init__(self) -> None:
         self.data_types = {each.dtype: each for each in DataType}
+        self.address, self.empty_like = attrgetter("data.ptr"), _cupy_empty_like
+        self.stream_handle = lambda device: cupy.cuda.get_current_stream(device).ptr
 
     def geometry(self, array: Array) -> Geometry | None:
-        if type(array) is not cupy.ndarray:
+        # CuPy would allocate the result on the current device.
+        if type(array) is not cupy.ndarray or array.data.device_id != runtime.getDevice():
             return None
         return array.data.device_id, array.dtype, array.shape, array.strides
-
-    def address(self, array: Array) -> int:
-        return int(array.data.ptr)
-
-    def empty_like(self, array: Array) -> Array:
-        if array.flags.c_contiguous:  # the usual case, in half the time
-            return cupy.ndarray(array.shape, array.dtype)
-        return empty_like(array)
 
     def view(self, name: str, array: Array) -> Array:
         return array
@@ -77,12 +71,22 @@ class _CuPy(Library):
         return allocate
 
 
+def _cupy_empty_like(array: Array) -> Array:
+    if array.flags.c_contiguous:  # the usual case, in half the time
+        return cupy.ndarray(array.shape, array.dtype)
+    return empty_like(array)
+
+
 class _PyTorch(Library):
     counts_strides_in_bytes = False
 
     def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
-        self.data_types = {getattr(self._torch, each.dtype.name): each for each in DataType}
+        from service.kernels.pytorch import internals
+
+        self._torch = torch = sys.modules["torch"]
+        self.data_types = {getattr(torch, each.scalar_name): each for each in DataType}
+        self.address, self.empty_like = torch.Tensor.data_ptr, torch.empty_like
+        self.stream_handle = internals.stream_getter()
 
     def geometry(self, array: Array) -> Geometry | None:
         torch = self._torch
@@ -90,12 +94,6 @@ class _PyTorch(Library):
         if not plain or array.is_nested or array.is_neg():
             return None
         return array.get_device(), array.dtype, array.shape, array.stride()
-
-    def address(self, array: Array) -> int:
-        return int(array.data_ptr())
-
-    def empty_like(self, array: Array) -> Array:
-        return self._torch.empty_like(array)
 
     def view(self, name: str, array: Array) -> Array:
         dense = array.layout is self._torch.strided and not array.is_nested
@@ -109,9 +107,7 @@ class _PyTorch(Library):
         return cupy.ndarray(tuple(tensor.shape), dtype, _borrowed(tensor), strides)
 
     def stream(self, device: int) -> Any:
-        # torch.cuda.current_stream() builds an object, which costs as much as the launch.
-        # The code that torch.compile generates makes this same call.
-        return _stream_at(self._torch._C._cuda_getCurrentRawStream(device))
+        return _stream_at(self.stream_handle(device))
 
     def allocator(self, device: int) -> Callable[[int], Any]:
         torch = self._torch
@@ -142,7 +138,11 @@ CUPY = _CuPy()
 _pytorch = cache(_PyTorch)
 
 
-def library_of(array: Array) -> Library | None:
-    if isinstance(array, cupy.ndarray):
+def _library_of(array_type: type) -> Library | None:
+    if issubclass(array_type, cupy.ndarray):
         return CUPY
-    return _pytorch() if is_torch(array) else None
+    is_tensor = issubclass(array_type, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return _pytorch() if is_tensor else None
+
+
+library_of: Callable[[type], Library | None] = lru_cache(maxsize=64)(_library_of)

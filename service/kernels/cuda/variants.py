@@ -147,7 +147,7 @@ def general(data_type: DataType, gradient: bool, needs_float64: bool, squares: b
 
 
 def all_variants() -> Iterator[Variant]:
-    """Some come more than once."""
+    """Every kernel variant that a plan can ask for. Some are yielded twice."""
     both = (False, True)
     windows = [
         (behind, ahead)

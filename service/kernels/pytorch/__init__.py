@@ -1,1 +1,13 @@
-"""The kernels as PyTorch operators. `service.torch` is their public face."""
+"""The kernels on PyTorch's tensors. `service.torch` and `service.kernels` are the public faces."""
+
+import sys
+
+
+def is_loaded() -> bool:
+    """Whether the program has imported PyTorch. Unlike this package's modules, it never does."""
+    return sys.modules.get("torch") is not None
+
+
+# torch.compile fails on sys.modules if that holds a lazy module, as CuPy's are. This mark is
+# `torch.compiler.assume_constant_result`, which cannot be called without importing PyTorch.
+is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,56 @@
+"""Sends a call with checked parameters to the back end for the memory that its arrays are in."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from types import ModuleType
+
+from service.errors import InvalidTensorError
+from service.kernels.cuda import driver
+from service.kernels.registry import CPU_BACKENDS, choose
+from service.spec import arrays
+from service.spec.arrays import Array
+from service.spec.data_types import ALL_TYPES
+from service.spec.layouts import Layout
+from service.spec.parameters import Parameters
+
+_interop_by_name: dict[str, ModuleType] = {}
+
+
+def compute(
+    inputs: Sequence[Array],
+    out: Array | None,
+    parameters: Parameters,
+    layout: Layout,
+    backend_name: str = "auto",
+) -> Array:
+    """Compute outside autograd. Two inputs mean the gradient."""
+    x = inputs[0]
+    if arrays.is_on_gpu(x):
+        return load_interop(backend_name, x).compute(inputs, out, parameters, layout)
+    backend = choose(backend_name, CPU_BACKENDS).backend
+    *sources, result = arrays.operands(inputs, out, layout, arrays.host_view, ALL_TYPES)
+    backend.compute(parameters, sources, result)
+    return arrays.returned_like(x, result, layout) if out is None else out
+
+
+def load_interop(backend_name: str, array: Array) -> ModuleType:
+    """Return `cuda.interop`, once the CUDA back end has passed its self-test on `array`'s GPU.
+
+    Raises BackendUnavailableError with the reason if CUDA cannot run.
+    """
+    if backend_name in _interop_by_name:
+        return _interop_by_name[backend_name]
+    if backend_name in CPU_BACKENDS:
+        raise InvalidTensorError(
+            f"input: the {backend_name} back end needs host memory, found a GPU array"
+        )
+    with ExitStack() as stack:
+        if driver.has_gpu():
+            # The self-test waits for its work, and the caller may be capturing a CUDA graph.
+            stack.enter_context(driver.outside_capture())
+            stack.enter_context(driver.on_device(array.__dlpack_device__()[1]))
+        choose(backend_name, ("cuda",))
+    from service.kernels.cuda import interop
+
+    _interop_by_name[backend_name] = interop
+    return interop

@@ -1,0 +1,101 @@
+"""Runs the kernels on tensors' memory, unseen by PyTorch, and says when that is safe."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from service.errors import BackendUnavailableError, InvalidTensorError
+from service.kernels import in_process, threads
+from service.kernels.pytorch import composite, internals
+from service.spec.data_types import DataType
+from service.spec.layouts import NCHW, Layout
+from service.spec.parameters import Parameters
+
+KERNEL_TYPES = tuple(getattr(torch, each.scalar_name) for each in DataType)
+
+
+def is_intercepted(tensors: Sequence[Any]) -> bool:
+    """Whether a tracer, a transform or an unusual tensor rules out direct access to memory."""
+    if (
+        torch.compiler.is_compiling()  # first, so that torch.compile need not follow the rest
+        or torch.jit.is_tracing()
+        or internals.dispatch_mode_is_on()
+        or internals.transform_is_on()
+    ):
+        return True
+    try:
+        for each in tensors:
+            # Autograd passes some gradients of zeros with no memory, at address 0.
+            if isinstance(each, Tensor) and (
+                type(each).__torch_dispatch__ is not Tensor.__torch_dispatch__
+                or not each.data_ptr()
+                or internals.has_tangent(each)
+            ):
+                return True
+    except RuntimeError:  # it has no address: a batch of gradients, for one
+        return True
+    return False
+
+
+def compute_arrays(
+    inputs: Sequence[Any], out: Any, parameters: Parameters, layout: Layout, backend: str
+) -> Tensor:
+    """`in_process.compute` for a first input that is a tensor, within PyTorch's thread count."""
+    x = inputs[0]
+    if x.is_cuda:
+        return in_process.load_interop(backend, x).compute(inputs, out, parameters, layout)
+    with threads.at_most(torch.get_num_threads()):
+        return in_process.compute(inputs, out, parameters, layout, backend)
+
+
+def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "auto") -> Tensor:
+    """The operator on one tensor, or its gradient on two, of any rank, type and device.
+
+    The result has the strides of `torch.empty_like(x)`, as tracers are promised.
+    """
+    x = inputs[0]
+    interop = _interop_if_it_runs(x) if x.is_cuda else None
+    if interop and (result := interop.launch_directly(inputs, None, parameters, NCHW)) is not None:
+        return result
+    rank = x.dim()
+    if rank != 4 and (rank < 3 or parameters.windowed_axes != (1,)):
+        raise InvalidTensorError(f"input: expected 4 dimensions (N, C, H, W), found {rank}")
+    out = torch.empty_like(x)
+    if x.numel() == 0:
+        return out
+    if x.dtype not in KERNEL_TYPES or not (interop or x.is_cpu):
+        function: Any = composite.forward if len(inputs) == 1 else composite.backward
+        return out.copy_(function(*inputs, parameters))
+    strides = out.stride()
+    operands = [
+        each if each.stride() == strides else out.new_empty_strided(x.shape, strides).copy_(each)
+        for each in (*inputs, out)
+    ]
+    if rank != 4:
+        # In any order of the axes, dense memory is (all that is slower than C, C, all the rest).
+        channels = x.shape[1]
+        inner = strides[1] if channels > 1 else 1
+        shape = (x.numel() // (channels * inner), channels, inner)
+        operands = [each.as_strided(shape, (channels * inner, inner, 1)) for each in operands]
+    if x.is_cpu:  # once NumPy has seen a storage, PyTorch refuses to resize or free it in place
+        operands = [from_dlpack(to_dlpack(each.resolve_neg())) for each in operands]
+    compute_arrays(operands[:-1], operands[-1], parameters, NCHW if rank == 4 else "NCW", backend)
+    return out
+
+
+def _interop_if_it_runs(x: Tensor) -> Any:
+    try:
+        return in_process.load_interop("auto", x)
+    except BackendUnavailableError as error:
+        _warn_once(f"LRN uses PyTorch's slower operations, as {error}")
+        return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

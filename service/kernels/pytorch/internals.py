@@ -1,0 +1,59 @@
+"""Every private name that is read from PyTorch.
+
+Each saves time. Where a release lacks one, its stand-in sends the call a public, slower way.
+"""
+
+import warnings
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def _find(name: str, stand_in: Any) -> Any:
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError):
+        message = f"LRN takes a slower way, as PyTorch {torch.__version__} has no {name}"
+        warnings.warn(message, stacklevel=2)
+        return stand_in
+
+
+def _perhaps() -> bool:
+    return True
+
+
+# If one of these may be true, the call goes through the registered operator.
+dispatch_mode_is_on = _find("torch._C:_len_torch_dispatch_stack", _perhaps)
+profiler_is_on = _find("torch.autograd:_profiler_enabled", _perhaps)
+# If this may be true, the operator is composed of PyTorch's own.
+transform_is_on = _find("torch._C:_are_functorch_transforms_active", _perhaps)
+# A context in which an operator skips its autograd kernel. Without it, the operator is composed.
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", None)
+# The subclasses that tracers use. Any other subclass gets the composed operator.
+TRACED_TYPES = (
+    _find("torch._subclasses.fake_tensor:FakeTensor", ()),
+    _find("torch._subclasses.functional_tensor:FunctionalTensor", ()),
+)
+
+_HAS_LEVEL = _find("torch.autograd.forward_ad:_current_level", None) is not None
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether forward mode is differentiating this tensor."""
+    if _HAS_LEVEL and forward_ad._current_level < 0:
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def stream_getter() -> Callable[[int], int]:
+    """A function from a GPU's number to the handle of its current stream. CPU builds have none."""
+    # The public way builds an object, which costs as much as a launch.
+    getter: Callable[[int], int] = _find(
+        "torch._C:_cuda_getCurrentRawStream",
+        lambda device: torch.cuda.current_stream(device).cuda_stream,
+    )
+    return getter
