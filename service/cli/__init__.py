@@ -1,7 +1,6 @@
 """The `lrn` command."""
 
 import argparse
-import errno
 import io
 import os
 import sys
@@ -10,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from service.cli.terminal import UsageError, print_lines
+from service.cli.terminal import UsageError, print_lines, write
 from service.errors import LrnError
 from service.version import __version__
 
@@ -40,13 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return _execute(list(sys.argv[1:] if argv is None else argv))
         finally:
-            _flush_output()
+            write("")  # flush now, while a failure can still be reported
     except LrnError as error:
         message = error.detail
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        return 1
     except OSError as error:
-        # The reader, such as `head`, has had enough. Windows reports that as EINVAL.
-        if error.errno in (errno.EPIPE, errno.EINVAL) and not error.filename:
-            return 1
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except MemoryError as error:
         message = f"out of memory. {error}".strip()
@@ -113,12 +111,3 @@ def _is_assignment(word: str) -> bool:
     """Whether it is KEY=VALUE, and not a file or FILE:NAME such as lr=0.1/dump.npz:x."""
     key, equals, _ = word.partition("=")
     return bool(equals) and key.isidentifier() and not os.path.isfile(word.partition(":")[0])  # noqa: PTH113
-
-
-def _flush_output() -> None:
-    try:
-        print(end="", flush=True)
-    except OSError:
-        # Python flushes again as it exits, and would print the same error.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise

@@ -63,7 +63,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.threads and (arguments.url or arguments.backend == "cuda"):
         raise UsageError("--threads is for work on this CPU, so it cannot join --url or cuda")
-    threads.set_thread_count(arguments.threads)
     sources = [file_of(each) for each in (arguments.input, arguments.gradient) if each]
     _check_output(arguments.result, arguments.descriptor, sources)
     with (
@@ -180,6 +179,11 @@ def _operator(arguments: argparse.Namespace) -> Iterator[Callable[..., Array]]:
     """Yield `lrn` or `lrn_grad`, of this process or of the server."""
     name = "lrn_grad" if arguments.gradient else "lrn"
     if arguments.url is None:
+        threads.set_thread_count(arguments.threads)
+        try:
+            threads.thread_count()  # it checks LRN_THREADS
+        except ValueError as error:
+            raise UsageError(str(error)) from None
         yield partial(getattr(kernels, name), backend=arguments.backend or "auto")
         return
     from service.client import Client  # httpx is slow to import

@@ -1,8 +1,11 @@
-"""What the commands share for talking to the user."""
+"""Usage errors, progress bars, and printing that is safe for a terminal."""
 
 import argparse
+import errno
 import json
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -35,12 +38,24 @@ def printable(text: object) -> str:
 
 def print_lines(*lines: object, file: TextIO | None = None) -> None:
     """Print each argument as exactly one line, whatever names it holds."""
-    print("".join(f"{printable(line)}\n" for line in lines), end="", file=file, flush=True)
+    write("".join(f"{printable(line)}\n" for line in lines), file)
+
+
+def write(text: str, file: TextIO | None = None) -> None:
+    """Write and flush text that is safe already. A closed pipe raises BrokenPipeError."""
+    try:
+        print(text, end="", file=file, flush=True)
+    except OSError as error:
+        # Python flushes again as it exits, and would print the same error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (file or sys.stdout).fileno())
+        if error.errno == errno.EINVAL:  # Windows' code for a closed pipe
+            raise BrokenPipeError from None
+        raise
 
 
 @contextmanager
 def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
-    """Shows only on a terminal, and only once the work has taken a moment."""
+    """Yield `report(done, total)`. The bar shows only on a terminal, and only after a moment."""
     with tqdm(unit=unit, disable=None, delay=0.3, leave=False) as bar:
 
         def report(done: int, total: int) -> None:
@@ -52,5 +67,5 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
 
 def print_json(document: Any) -> None:
     """Print indented JSON in ASCII, with each list of sizes or indices on one line."""
-    text = json.dumps(document, indent=2)
-    print(re.sub(r"\[\n[\d,\snul]+\]", lambda match: json.dumps(json.loads(match[0])), text))
+    text = json.dumps(document, indent=2) + "\n"
+    write(re.sub(r"\[\n[\d,\snul]+\]", lambda match: json.dumps(json.loads(match[0])), text))

@@ -174,6 +174,10 @@ def test_threads_and_backend_reach_the_call(cli, monkeypatch):
     cli(f"run x.npy -o y.npy {FLAGS} --threads 77 {QUICKLY}")
     cli(f"run x.npy -o y.npy {FLAGS}")
     assert calls == [("numpy", 77), ("auto", threads.default_thread_count())]
+    monkeypatch.setenv("LRN_THREADS", "many")
+    threads.default_thread_count.cache_clear()
+    code, printed = cli(f"run x.npy -o y.npy {FLAGS}")
+    assert (code, "LRN_THREADS" in printed) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -240,8 +244,9 @@ def test_a_link_does_not_hide_what_the_output_is(cli):
             assert "not a stream" in refusal(cli, f"run x.npy -o {name} {FLAGS}")
 
 
-@pytest.mark.skipif(os.name == "posix" and os.geteuid() == 0, reason="root may write any file")
-def test_a_write_protected_output_is_refused(cli):
+def test_a_write_protected_output_is_refused(cli, monkeypatch):
+    if os.name == "posix" and os.geteuid() == 0:  # answer as for the file's owner, not for root
+        monkeypatch.setattr(os, "access", lambda name, _: Path(name).stat().st_mode & 0o200)
     np.save("x.npy", X)
     Path("x.npy").chmod(0o444)
     assert "write-protected" in refusal(cli, f"run x.npy -o x.npy {FLAGS}")
