@@ -7,16 +7,19 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from service.api import Settings
 from service.machine import raise_file_limit
+from service.web.connections.limits import ConnectionLimits
 from tests import oracle, requests
 from tests.cases import quick_and_slow
 from tests.requests import assert_problem, head, read_reply
 from tests.samples import STRONG, tensor
-from tests.servers import repeating, running_server, wait_until
+from tests.servers import LRN, repeating, running_server, wait_until
 
 MIB = 1 << 20
 SMALL = tensor((1, 4, 32, 32))
@@ -119,8 +122,32 @@ def test_slow_uploads_of_every_size_leave_room_for_a_small_request(tight):
     wait_until(lambda: tight.metric("lrn_queue_length") == 0)
 
 
-def test_long_headers_are_read_to_their_end_despite_the_pause(tight):
+def test_long_headers_wait_once_and_are_then_read_to_their_end(tight):
+    start = time.monotonic()
     assert status_of(tight, head(SMALL, Padding="x" * 100_000) + SMALL.tobytes(), 10) == 200
+    assert time.monotonic() - start > 0.2
+
+
+@pytest.mark.parametrize(("budget", "workers", "kept"), [(256, 1, 32), (256, 2, 16), (16, 1, 8)])
+def test_unfinished_requests_hold_an_eighth_of_the_budget_or_8_mib(budget, workers, kept):
+    limits = ConnectionLimits(Settings(memory_budget_bytes=budget * MIB, workers=workers))
+    connections = [mock.Mock() for _ in range(40)]
+    for connection in connections:
+        limits.track(connection, MIB)
+    assert [each.evict.called for each in connections] == [True] * (40 - kept) + [False] * kept
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on open files")
+def test_connections_never_use_up_the_open_files():
+    few_files = ("sh", "-c", 'ulimit -n 200; exec "$@"', "sh", *LRN, "serve")
+    with running_server(few_files, backend="numpy") as server, ExitStack() as stack:
+        idle = []
+        for _ in range(200):
+            idle.append(stack.enter_context(server.connect()))
+            idle[-1].sendall(PROBE)
+            assert read_reply(idle[-1])[0] == 200
+        assert sum(map(is_open, idle)) == 150
 
 
 def is_open(connection):
@@ -152,6 +179,7 @@ def test_beyond_max_connections_the_oldest_idle_ones_make_room():
         time.sleep(0.3)
         assert status_of(server, PROBE, 10) == 200
         assert status_of(server, head(SMALL) + SMALL.tobytes(), 10) == 503
+        assert server.metric('lrn_refusals_total{code="overloaded"}') == 1
         for connection in busy:
             connection.sendall(large.tobytes()[-1:])
             assert read_reply(connection)[0] == 200

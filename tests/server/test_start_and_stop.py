@@ -12,8 +12,9 @@ import time
 import pytest
 from pydantic import ValidationError
 
-from service import AsyncClient, Client, __version__
+from service import AsyncClient, Client, __version__, serve
 from service.api import Settings
+from service.core.engine import Engine
 from service.core.settings import unknown_variables
 from service.web.connections.listeners import bound_sockets
 from tests import oracle
@@ -112,6 +113,11 @@ def test_the_log_level_keeps_only_the_warning_of_a_misspelt_variable():
     with running_server(backend="numpy", log_level="warning", queue_sise=1) as server:
         (line,) = server.log().splitlines()
     assert line.endswith("WARNING 'LRN_QUEUE_SISE' is not a setting; the nearest is LRN_QUEUE_SIZE")
+
+
+def test_idle_connections_outlast_those_of_the_proxy():
+    proxy = re.search(r"keepalive_timeout (\d+)s", (ROOT / "deploy/nginx.conf").read_text())
+    assert serve._config(Engine(Settings())).timeout_keep_alive == 75 > int(proxy[1])
 
 
 def test_every_address_of_a_name_gets_the_same_port():
