@@ -185,14 +185,22 @@ def check_nothing_is_left():
         if not (left := sockets + threading.enumerate()[1:]):
             return
         if time.monotonic() > deadline:
-            return say(f"FAULT: left behind: {left}")
+            say(f"FAULT: left behind: {left}")
+            return
         time.sleep(0.1)
 
 
 def main(url, seed, calls):
     threading.excepthook = lambda it: say(f"FAULT: {traceback.format_exception(it.exc_value)}")
     clients = Client(url), Client(url, timeout=0.02, retries=1), AsyncClient(url)
-    Caller(seed).block(10, clients[0], clients[0])  # so that the children inherit a connection
+    # The children are to inherit connections. And no thread may be importing during a fork.
+    Caller(seed).block(20, clients[0], clients[0])
+
+    async def warm_up():
+        async with AsyncClient(url) as client:
+            await Caller(seed).wait(20, client)
+
+    asyncio.run(warm_up())
     each = -(-calls // CALLERS)
 
     def fork_children():

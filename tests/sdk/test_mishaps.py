@@ -46,7 +46,7 @@ def check_nothing_is_left(server, before):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork and shared memory")
-@pytest.mark.timeout(300 + CALLS // 20)
+@pytest.mark.timeout(150 + CALLS // 20)
 def test_mishaps(tmp_path):
     port, before = free_port(), ownerless_files()
     settings = {"backend": "numpy", "shared_memory": True, "max_tensor_bytes": MAX_TENSOR_BYTES}
