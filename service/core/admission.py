@@ -97,6 +97,8 @@ class Admission:
             raise OverloadedError(f"the memory budget stayed in use for {self.timeout:g} s")
 
     def _fits(self, reservation: "Reservation", size: int, lane: Lane) -> bool:
+        if self.used + size <= self._shares[lane]:  # the usual case, and quick to tell
+            return True
         used = self._used.copy()
         used[reservation.lane] -= reservation.size
         used[lane] += size

@@ -112,7 +112,9 @@ class Engine:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def job(self, descriptor: Descriptor, shared: Mapping[str, SharedTensor] = {}) -> Job:
-        backend = self._backend_for(descriptor, [each.region for each in shared.values()])
+        backend = self.backend
+        if backend is not self.small_backend:
+            backend = self._backend_for(descriptor, [each.region for each in shared.values()])
         return make_job(descriptor, shared, backend, self.settings.max_tensor_bytes)
 
     def _backend_for(self, descriptor: Descriptor, regions: Sequence[Region]) -> Backend:

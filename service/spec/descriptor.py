@@ -173,16 +173,15 @@ class Descriptor(DirectMLModel):
         return tensors | scalar_fields(self.parameters)
 
     @cached_property
-    def canonical(self) -> Mapping[str, Any]:
-        """`normalised`, worked out once, for callers that only read it."""
-        return self.normalised()
+    def as_json(self) -> bytes:
+        """The normalised descriptor as JSON. Comparing it is quicker than comparing the fields."""
+        return _compact_json(self.normalised()).encode()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Descriptor) and self.as_json == other.as_json
 
     def __hash__(self) -> int:
-        return self._hash
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.parameters, *((each.sizes, each.strides) for each in self.tensors)))
+        return hash(self.as_json)
 
     def for_directml(self) -> dict[str, Any]:
         """Only DirectML's own fields. Refuses what this service takes and DirectML does not."""

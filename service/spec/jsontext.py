@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -45,14 +46,10 @@ def parse_bytes(data: bytes, what: str) -> Any:
     return parse_text(decode_text(data, what), what)
 
 
-def _strict_loads(text: str) -> Any:
-    return _DECODER.decode(text)
-
-
-def parse_text(text: str, what: str, loads: Callable[[str], Any] = _strict_loads) -> Any:
+def parse_text(text: str, what: str, loads: Callable[[str], Any] | None = None) -> Any:
     """Parse JSON with `loads`, limit its nesting, and name `what` in any error."""
     try:
-        document = loads(text)
+        document = (loads or _DECODER.decode)(text)
     except json.JSONDecodeError as error:
         raise MalformedRequestError(f"{what}: not valid JSON: {_cause(error)}") from None
     except RecursionError:
@@ -95,11 +92,10 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise InvalidDescriptorError(f"{safe_repr(key)}: given twice")
-        mapping[key] = value
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise InvalidDescriptorError(f"{safe_repr(key)}: given twice")
     return mapping
 
 

@@ -89,14 +89,14 @@ def _text_as_binary(found: str) -> UnsupportedMediaError:
 
 
 async def _binary(exchange: Exchange, kind: type[Descriptor]) -> Response:
-    http, body, request = exchange.http, exchange.body, exchange.request
-    texts = http.headers.getlist("lrn-descriptor")
+    body, request = exchange.body, exchange.request
+    texts = [value for name, value in exchange.http.scope["headers"] if name == b"lrn-descriptor"]
     if len(texts) != 1:
         raise InvalidDescriptorError(
             f"LRN-Descriptor: expected this header once, with the descriptor's JSON, found it "
             f"{len(texts)} times; a .npy file goes as {NPY} instead"
         )
-    job = request.engine.job(kind.from_json(texts[0].encode("latin-1"), "LRN-Descriptor"))
+    job = request.engine.job(kind.from_json(texts[0], "LRN-Descriptor"))
     tensors = job.descriptor.inputs
     # A wrong length is refused before the upload, if the headers give it.
     starts = None if body.length is None else binary.offsets(tensors, body.length)
@@ -173,7 +173,10 @@ async def _json(exchange: Exchange, kind: type[Descriptor]) -> Response:
     inputs = {each.name: await each.decode(exchange, job) for each in sources}
     output = await exchange.request.compute(job, inputs)
 
-    document = {"descriptor": descriptor.canonical, output_name: fields.get(output_name)}
+    document = {
+        "descriptor": orjson.Fragment(descriptor.as_json),
+        output_name: fields.get(output_name),
+    }
     if output_name in references:
         return responses.json_reply(exchange, document)
     if not as_numbers:

@@ -7,11 +7,16 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ..errors import MalformedRequestError
-from ..spec import jsontext
 from ..spec.hints import folded
+from ..spec.jsontext import MAX_DESCRIPTOR_BYTES, check_size, parse_bytes
 from . import PIECE_BYTES
 
-_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+("\s*:\s*(?=["\[{])|")?', re.DOTALL)
+# All up to the value of the next key that has a string, an array or an object. It never backtracks.
+_NEXT_KEY = re.compile(
+    rb"""(?: [^"]++ | "(?:[^"\\]++|\\.)*+" (?! \s*+:\s*+["\[{] ) )*+
+    ( "(?:[^"\\]++|\\.)*+" ) \s*+:\s*+ (?= ["\[{] )""",
+    re.DOTALL | re.VERBOSE,
+)
 # What JSON.stringify makes of a typed array, of a Node.js Buffer and of an ArrayBuffer.
 _JAVASCRIPT_BYTES = re.compile(rb'\{\s*("0"\s*:|"type"\s*:\s*"Buffer"|\})')
 _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -63,15 +68,14 @@ def as_utf8(body: memoryview, out: memoryview) -> memoryview:
 
 def split(body: memoryview, tensor_keys: Collection[str]) -> Envelope:
     """Cut out each string or array that is the value of one of `tensor_keys`."""
-    keys = {folded(key): key for key in tensor_keys}
+    keys = {folded(key).encode(): key for key in tensor_keys}
     skeleton = bytearray()
     tensors: list[TensorText] = []
     copied = at = 0
-    while match := _STRING.search(body, at, copied + jsontext.MAX_DESCRIPTOR_BYTES - len(skeleton)):
-        at = match.end()
-        if match[1] in (None, b'"'):
-            continue
-        if (key := _key(body[match.start() : match.start(1) + 1])) not in keys:
+    while match := _NEXT_KEY.match(body, at, copied + MAX_DESCRIPTOR_BYTES - len(skeleton)):
+        at, quoted = match.end(), match[1]
+        key = (_unescaped(quoted) if b"\\" in quoted else quoted[1:-1]).replace(b"_", b"").lower()
+        if key not in keys:
             continue
         if _JAVASCRIPT_BYTES.match(body, at):
             raise MalformedRequestError(
@@ -83,15 +87,15 @@ def split(body: memoryview, tensor_keys: Collection[str]) -> Envelope:
             tensor, at = _tensor_at(body, at)
             tensors.append(tensor)
             copied = at
-    jsontext.check_size(len(skeleton) + len(body) - copied, "body")
-    return Envelope(jsontext.parse_bytes(bytes(skeleton + body[copied:]), "body"), tensors)
+    check_size(len(skeleton) + len(body) - copied, "body")
+    return Envelope(parse_bytes(bytes(skeleton + body[copied:]), "body"), tensors)
 
 
-def _key(quoted: memoryview) -> str:
+def _unescaped(quoted: bytes) -> bytes:
     try:
-        return folded(json.loads(bytes(quoted).decode()))
+        return str(json.loads(quoted.decode())).encode()
     except ValueError:
-        return ""  # reported when the whole document is parsed
+        return b""  # reported when the whole document is parsed
 
 
 def _tensor_at(body: memoryview, start: int) -> tuple[TensorText, int]:
@@ -100,7 +104,7 @@ def _tensor_at(body: memoryview, start: int) -> tuple[TensorText, int]:
         return TensorText(body[start + 1 : end], is_string=True), end + 1
     # An array of numbers holds no colon or brace, so it ends before the next of those.
     following = _find(body, start, b":", b"}")
-    nearby = max(start, following - jsontext.MAX_DESCRIPTOR_BYTES)
+    nearby = max(start, following - MAX_DESCRIPTOR_BYTES)
     last = bytes(body[nearby:following]).rfind(b"]")
     if last < 0:
         raise MalformedRequestError(
