@@ -8,12 +8,12 @@ import pytest
 
 from service.cli.descriptor_files import read_operator
 from tests import oracle
+from tests.onnx_models import LIGHT, function, save
 from tests.samples import tensor
 from tests.servers import ROOT
 
 DATA = ROOT / "tests" / "data"
 CAFFE_MODELS = ROOT.parent / "shared" / "models"
-ONNX_MODELS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 PLAIN = {"InputTensor": {"Sizes": [1, 3, 1, 1]}, "LocalSize": 2}
 UNSIZED = {"descriptor": {"InputTensor": {}, "LocalSize": 2}}
 
@@ -30,11 +30,6 @@ def layers(cli, path):
         name: (each["InputTensor"].get("Sizes"), *map(each.get, scalars))
         for name, each in found.items()
     }
-
-
-def save_onnx(text):
-    header = '<ir_version: 10, opset_import: ["" : 22, "local" : 1]>'
-    onnx.save(onnx.parser.parse_model(header + text), "m.onnx")
 
 
 def test_descriptors_dxdispatch_models_and_its_own_output(cli):
@@ -92,12 +87,12 @@ def test_what_directml_cannot_take(cli, fields, words):
     ],
 )
 def test_onnxs_own_models(cli, model, sizes, parameters):
-    found = layers(cli, ONNX_MODELS / f"light_{model}.onnx")
+    found = layers(cli, LIGHT / f"light_{model}.onnx")
     assert list(found.values()) == [(each, *parameters) for each in sizes]
 
 
 def test_onnx_layers_in_subgraphs_and_functions(cli):
-    save_onnx("""
+    save("""
         main (float[1, 8, 4, 6] x, bool c) => (z) {
             y = local.block <n = 3> (x)
             z = If (c) <
@@ -128,22 +123,120 @@ def test_onnx_layers_in_subgraphs_and_functions(cli):
     ],
 )
 def test_onnx_types_and_sizes(cli, declared, described):
-    save_onnx(f"main ({declared} x) => (y) {{ y = LRN <size = 3> (x) }}")
+    save(f"main ({declared} x) => (y) {{ y = LRN <size = 3> (x) }}")
     assert list(layers(cli, "m.onnx")) == ["y"]
     entry = json.loads(cli("check m.onnx")[1])["layers"]["y"]
     assert (entry["input"], entry["descriptor"]["OutputTensor"]) == ("x", described)
     assert cli("check m.onnx --directml")[0] == declared.startswith("double")
 
 
+@pytest.mark.parametrize(
+    ("after", "data_type", "unknown"),
+    [("Relu (y)", "FLOAT32", True), ("Add (y, x)", "FLOAT16", False)],
+)
+def test_the_type_behind_another_vendors_operator(cli, after, data_type, unknown):
+    save(f"""main (float16[1, 3, 9, 9] x) => (z) {{
+        g = com.microsoft.Gelu (x)  r = Relu (g)  y = LRN <size = 3> (r)  z = {after} }}""")
+    entry = json.loads(cli("check m.onnx")[1])["layers"]["y"]
+    assert entry["descriptor"]["InputTensor"] == {"DataType": data_type}
+    assert entry.get("model_data_type") == ("UNKNOWN" if unknown else None)
+
+
+def test_a_known_channel_count_is_checked(cli):
+    save("main (float[n, 7, 4, 6] x) => (y) { y = LRN <size = 3> (x) }")
+    Path("printed.json").write_text(cli("check m.onnx")[1])
+    assert '"known_sizes": [null, 7, 4, 6]' in Path("printed.json").read_text()
+    for channels, model in itertools.product((6, 7), ("m.onnx", "printed.json")):
+        np.save("x.npy", tensor((2, channels, 4, 6)))
+        assert cli(f"run x.npy -o y.npy --descriptor {model} --backend numpy")[0] == 7 - channels
+
+
+def test_sizes_that_the_model_computes(cli):
+    save("""main (float[2, 6, 4, 1] x, float[1, 3, 4, 4] like) => (y) {
+        s = Shape (like)  r = Reshape (x, s)  y = LRN <size = 3> (r) }""")
+    assert layers(cli, "m.onnx")["y"][0] == [1, 3, 4, 4]
+
+
+def save_calls(calls, depth, each_calls, body="[norm] o = LRN <size = 3> (i)"):
+    """A model that calls a function, which calls the next, and so on down to `body`."""
+
+    def chain(name, count):
+        values = ["i", *(f"v{at}" for at in range(1, count)), "o"]
+        return " ".join(f"{b} = local.{name} ({a})" for a, b in itertools.pairwise(values))
+
+    bodies = [chain(f"f{level + 1}", each_calls) for level in range(depth - 1)] + [body]
+    functions = (function(f"f{at} (i) => (o) {{ {text} }}") for at, text in enumerate(bodies))
+    return save(
+        f"main (float[1, 3, 2, 2] i) => (o) {{ {chain('f0', calls)} }}" + "".join(functions)
+    )
+
+
+@pytest.mark.slow
+def test_a_function_that_is_called_3000_times(cli):
+    save_calls(3000, 1, 1)
+    assert (
+        json.loads(cli("check m.onnx --layer norm#3000")[1])["layers"]["norm#3000"]["output"] == "o"
+    )
+    assert cli("rewrite m.onnx -o out.onnx")[1].count("rewritten") == 3000
+    assert len(onnx.load("out.onnx").functions) == 1
+
+
+@pytest.mark.parametrize(
+    ("calls", "words"),
+    [
+        ((1, 24, 2), "more than 250000 nodes"),
+        ((1, 101, 1), "more than 100 deep"),
+        ((1, 1, 1, "o = local.f0 (i)"), "more than 100 deep"),
+    ],
+)
+def test_functions_that_expand_without_bound_are_refused(cli, calls, words):
+    save_calls(*calls)
+    for line in ("check m.onnx", "rewrite m.onnx -o out.onnx"):
+        code, printed = cli(line)
+        assert (code, words in printed) == (1, True), printed
+
+
+@pytest.mark.slow
+def test_a_large_constant_in_a_function_counts_for_each_call(cli):
+    model = save_calls(1100, 1, 1)
+    model.functions[0].doc_string = " " * (1 << 20)
+    onnx.save(model, "m.onnx")
+    assert "more than 1073741824 bytes" in cli("check m.onnx")[1]
+
+
+@pytest.mark.parametrize(
+    ("start", "step"), [("Shape (x)", "Concat <axis = 0>"), ("Cast <to = 7> (x)", "Gather")]
+)
+def test_sizes_that_double_at_each_node_are_not_followed(cli, start, step):
+    nodes = " ".join(f"a{at + 1} = {step} (a{at}, a{at})" for at in range(60))
+    save(f"main (float[1, 3, 4, 4] x) => (y) {{ a0 = {start} {nodes} y = LRN <size = 3> (x) }}")
+    assert layers(cli, "m.onnx")["y"][0] == [1, 3, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "words"),
+    [
+        ("a = Relu (y)  y = LRN <size = 3> (a)", "form a cycle"),
+        ("y = Relu (x)  y = LRN <size = 3> (x)", "the same output"),
+        ("y = LRN <size = 3> ()", "lacks its input"),
+        ("y = LRN (x)", "missing a required argument: 'size'"),
+    ],
+)
+def test_a_damaged_graph_gets_its_cause(cli, nodes, words):
+    save(f"main (float[1, 3, 9, 9] x) => (y) {{ {nodes} }}")
+    code, printed = cli("check m.onnx")
+    assert (code, words in printed) == (1, True), printed
+
+
 def test_a_damaged_name_gets_one_line(cli):
-    save_onnx("main (float[1, 3, 9, 9] x) => (y) { [norm] y = LRN <size = 3> (x) }")
+    save("main (float[1, 3, 9, 9] x) => (y) { [norm] y = LRN <size = 3> (x) }")
     Path("m.onnx").write_bytes(Path("m.onnx").read_bytes().replace(b"norm", b"n\xffrm"))
     code, printed = cli("check m.onnx")
     assert (code, "cannot be read as a .onnx model" in printed) == (1, True), printed
 
 
 def test_external_weights_are_not_opened(cli):
-    save_onnx("main (float[1, 3, 9, 9] x) => (y) { c = Conv (x, w)  y = LRN <size = 3> (c) }")
+    save("main (float[1, 3, 9, 9] x) => (y) { c = Conv (x, w)  y = LRN <size = 3> (c) }")
     model = onnx.load("m.onnx")
     model.graph.initializer.append(onnx.numpy_helper.from_array(tensor((4, 3, 2, 2)), "w"))
     onnx.save(model, "m.onnx", save_as_external_data=True, location="weights", size_threshold=0)

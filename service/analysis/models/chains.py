@@ -95,20 +95,15 @@ class Finder:
         )
 
     def chains(self) -> Iterator[Chain]:
-        extended = set()
         for node, names in zip(self.scope.nodes, self.scope.reads, strict=True):
             if not (names and node.output):
                 continue
             if result := self._result(node):
                 self.results[node.output[0]] = result
-                extended.update(
-                    name for name in names if self.results.get(name, "_")[0] == result[0]
-                )
             elif formula := self._formula(node, names):
                 self.formulas[node.output[0]] = formula
         for output, (x, formula) in self.results.items():
-            if output not in extended:
-                yield self._chain(*self._with_casts(x, output), formula)
+            yield self._chain(*self._with_casts(x, output), formula)
 
     def _result(self, node: Node) -> tuple[str, Formula] | None:
         """The input and the formula, if the node multiplies or divides the one by the other."""
@@ -123,7 +118,8 @@ class Finder:
             if x := next((name for name in self._sources(left) if name in sources), None):
                 return x, formula
             if left in self.results and self.results[left][1].source == formula.source:
-                return self.results[left][0], self.results[left][1].product(formula)
+                x, earlier = self.results.pop(left)  # it was only the first of two divisions
+                return x, earlier.product(formula)
         return None
 
     def _sources(self, name: str) -> list[str]:

@@ -7,6 +7,7 @@ initializers, and give names to nodes that have none.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -30,13 +31,17 @@ class Editor:
         bodies = (reader.model.graph, *reader.model.functions)
         self._taken = {name for body in bodies for name in _names(body)}
         self._suffixes: defaultdict[str, Iterator[int]] = defaultdict(lambda: count(2))
+        # Each call of a function must give its values the same names, to come out the same.
+        self._value_name = cache(self._fresh)
         self._versions: defaultdict[Any, dict[bytes, str]] = defaultdict(dict)  # of each function
 
     def replace(self, found: Found, form: Sequence[Node]) -> None:
         """Plan to put a copy of the form in the layer's place. `apply` does it."""
         old, nodes, renamed = found.node, deepcopy(form), {INPUT: found.input}
         for node in nodes:
-            node.name = renamed[node.output[0]] = self._fresh(f"{old.output[0]}/{node.output[0]}")
+            node.name = renamed[node.output[0]] = self._value_name(
+                f"{old.output[0]}/{node.output[0]}"
+            )
             node.input[:], node.output[:] = [renamed[name] for name in node.input], [node.name]
         nodes[-1].output[:] = old.output[:1]
         # The layer keeps its name, for --layer and for the user's own tools.

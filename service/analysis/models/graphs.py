@@ -5,13 +5,13 @@ forty nodes that each double a shape would fill the memory.
 """
 
 import math
-from collections import ChainMap, Counter
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import onnx
@@ -34,6 +34,7 @@ MOVES |= {"Unsqueeze"}
 # Those with which exporters work out sizes and coefficients.
 SIZE_OPERATORS = MOVES | {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Reciprocal", "Equal", "Where"}
 SIZE_OPERATORS |= {"CastLike", "Concat", "Constant", "ConstantOfShape", "Expand", "Shape", "Size"}
+_DOMAINS = ("", "ai.onnx")  # two names for ONNX's own operators
 _SMALL = 64  # the most elements of a constant that is kept, and the most axes of a shape
 
 
@@ -86,7 +87,7 @@ def serialized(model: Any) -> bytes:
 
 def operator(node: Node) -> str:
     """The node's type if it is one of ONNX's own, and otherwise an empty string."""
-    return node.op_type if node.domain in ("", "ai.onnx") else ""
+    return node.op_type if node.domain in _DOMAINS else ""
 
 
 def attributes(node: Node) -> dict[str, Any]:
@@ -106,13 +107,15 @@ def all_nodes(body: Body) -> Iterator[Node]:
 
 def reads(node: Node) -> list[str]:
     """The names that a node's subgraphs take from outside, and then the node's own inputs."""
-    outer: list[str] = []
-    for graph in subgraphs(node):
-        own = {each.name for each in (*graph.input, *graph.initializer)}
-        own.update(name for each in graph.node for name in each.output)
-        used = [name for each in graph.node for name in reads(each)] + output_names(graph)
-        outer += [name for name in used if name not in own]
+    outer = [name for graph in subgraphs(node) for name in _outer_reads(graph)]
     return [name for name in (*outer, *node.input) if name]
+
+
+def _outer_reads(graph: Body) -> list[str]:
+    own = {each.name for each in (*graph.input, *graph.initializer)}
+    own.update(name for node in graph.node for name in node.output)
+    used = [name for node in graph.node for name in reads(node)] + output_names(graph)
+    return [name for name in used if name not in own]
 
 
 def output_names(body: Body) -> list[str]:
@@ -162,12 +165,10 @@ def _schema(op_type: str, opset: int) -> Any:
 class Scope:
     """A graph, or the body of a function as one call sees it."""
 
-    def __init__(self, body: Body, opset: int, parent: "Scope | None" = None) -> None:
+    def __init__(self, body: Body, opset: int) -> None:
         self.body, self.opset = body, opset
-        self.types: ChainMap[str, Type] = parent.types.new_child() if parent else ChainMap()
-        self.constants: ChainMap[str, Array] = (
-            parent.constants.new_child() if parent else ChainMap()
-        )
+        self.types: dict[str, Type] = {}
+        self.constants: dict[str, Array] = {}  # the small ones
         self.outer_names: dict[str, str] = {}  # the caller's, for a function's inputs and outputs
         self.inner: dict[int, list[Scope]] = {}  # subgraphs and calls, by their node's position
         self.nodes: list[Node] = list(body.node)
@@ -180,6 +181,15 @@ class Scope:
     def type(self, name: str) -> Type:
         return self.types.get(name, Type())
 
+    def learn(self, name: str, found: Type) -> None:
+        self.types[name] = found.completed(self.type(name))
+
+    def bind(self, name: str, outer: "Scope", outer_name: str) -> None:
+        """Make the name stand for a value of the scope around this one."""
+        self.learn(name, outer.type(outer_name))
+        if outer_name in outer.constants:
+            self.constants[name] = outer.constants[outer_name]
+
     def _producers(self) -> dict[str, int]:
         outputs = [(name, at) for at, node in enumerate(self.nodes) for name in node.output if name]
         if len(producers := dict(outputs)) < len(outputs):
@@ -189,7 +199,10 @@ class Scope:
     def _sort(self) -> None:
         """Put the nodes in the order of their data flow, which runtimes do not insist on."""
         sources = ([self.producers[n] for n in ns if n in self.producers] for ns in self.reads)
-        order = list(TopologicalSorter(dict(enumerate(sources))).static_order())
+        try:
+            order = list(TopologicalSorter(dict(enumerate(sources))).static_order())
+        except CycleError:
+            raise ValueError("its nodes form a cycle") from None
         self.nodes, self.reads = [self.nodes[i] for i in order], [self.reads[i] for i in order]
         self.producers = self._producers()
 
@@ -218,24 +231,18 @@ class Reader:
 
     def _graph(self, scope: Scope) -> Scope:
         graph = scope.body
-        declared = (*graph.value_info, *graph.output, *graph.input)
-        scope.types.update(
-            {
-                each.name: Type.of(each.type).completed(scope.types.maps[0].get(each.name, Type()))
-                for each in declared
-            }
-        )
+        for each in (*graph.value_info, *graph.output, *graph.input):
+            scope.learn(each.name, Type.of(each.type))
         # From IR version 4, an initializer that is an input too is only that input's default.
         defaults = {each.name for each in graph.input} if self.model.ir_version >= 4 else set()
         for tensor in graph.initializer:
-            given = Type(tensor.data_type, tuple(tensor.dims[: _SMALL + 1]))
-            scope.types[tensor.name] = scope.type(tensor.name).completed(given)
             if tensor.name not in defaults:
-                self._keep_constant(scope, tensor.name, tensor)
+                self._constant(scope, tensor.name, tensor)
         return self._nodes(scope)
 
-    def _keep_constant(self, scope: Scope, name: str, tensor: Any) -> None:
-        if len(tensor.dims) <= _SMALL and math.prod(tensor.dims) <= _SMALL:
+    def _constant(self, scope: Scope, name: str, tensor: Any) -> None:
+        scope.learn(name, Type(tensor.data_type, tuple(tensor.dims[: _SMALL + 1])))
+        if scope.type(name).elements <= _SMALL and tensor.ByteSize() < 1 << 16:
             copy = onnx.TensorProto()  # reading an external tensor changes it
             copy.CopyFrom(tensor)
             with suppress(Exception):  # its file may be missing
@@ -244,6 +251,10 @@ class Reader:
     def _nodes(self, scope: Scope) -> Scope:
         for at, node in enumerate(scope.nodes):
             inferred: Sequence[Type] = ()
+            if operator(node) in (*SIZE_OPERATORS, "LRN") and not (
+                node.output and (node.input or node.op_type == "Constant")
+            ):
+                raise ValueError(f"a {node.op_type} node lacks its input or its output")
             if function := self.functions.get(function_key(node)):
                 scope.inner[at] = [callee := self._call(scope, node, function)]
                 inferred = [callee.type(name) for name in function.output]
@@ -254,7 +265,7 @@ class Reader:
                 with suppress(Exception):  # what the library cannot infer stays unknown
                     inferred = self._plain_node(scope, node)
             for name, each in zip(node.output, inferred, strict=False):
-                scope.types[name] = each.completed(scope.type(name))
+                scope.learn(name, each)
             _share_data_type(scope, node)
         for node in reversed(scope.nodes):
             _share_data_type(scope, node)
@@ -263,8 +274,8 @@ class Reader:
     def _plain_node(self, scope: Scope, node: Node) -> list[Type]:
         op, output = operator(node), node.output[0]
         if op == "Constant" and (first := node.attribute[0]).name == "value":
-            self._keep_constant(scope, output, first.t)
-            return [Type(first.t.data_type, tuple(first.t.dims[: _SMALL + 1]))]
+            self._constant(scope, output, first.t)
+            return []
         if (node.domain, node.op_type) == ("com.microsoft", "FusedConv"):  # ONNX Runtime's
             kept = [each for each in node.attribute if not each.name.startswith("activation")]
             node = onnx.NodeProto(
@@ -275,14 +286,16 @@ class Reader:
         inferred = _infer(node, scope.types, scope.constants, scope.opset)
         values: Mapping[str, Array] = scope.constants
         if op == "Shape" and (source := scope.type(node.input[0])).elements < math.inf:
-            values = {node.input[0]: np.broadcast_to(np.float32(0), source.shape)}
+            values = {node.input[0]: np.broadcast_to(np.float32(0), cast(Any, source.shape))}
         if op in SIZE_OPERATORS and all(name in values for name in reads(node)):
             with suppress(Exception):
                 scope.constants[output] = evaluate(node, values, scope.opset, _SMALL)
         return [inferred.get(name, Type()) for name in node.output]
 
     def _subgraph(self, parent: Scope, node: Node, graph: Body) -> Scope:
-        scope = Scope(graph, parent.opset, parent)
+        scope = Scope(graph, parent.opset)
+        for name in _outer_reads(graph):
+            scope.bind(name, parent, name)
         if operator(node) in ("Loop", "Scan"):  # the sizes may change from one turn to the next
             for inner, outer in zip(reversed(graph.input), reversed(node.input), strict=False):
                 scope.types[inner.name] = Type(parent.type(outer).dtype)
@@ -303,12 +316,16 @@ class Reader:
                     each.name = name
                 elif each.ref_attr_name:
                     del inner.attribute[at]
-        scope = Scope(body, _opset(function) or caller.opset)
+        # A valid function's operators mean the same in the model's opset, and so must new ones.
+        with suppress(onnx.defs.SchemaError):
+            opsets, used = (_opset(body), _opset(self.model)), {*map(operator, all_nodes(body))}
+            if all(len({_schema(op, n).since_version for n in opsets}) == 1 for op in used if op):
+                for each in body.opset_import:
+                    each.version = opsets[1] if each.domain in _DOMAINS else each.version
+        scope = Scope(body, _opset(body))
         scope.types.update({each.name: Type.of(each.type) for each in body.value_info})
         for name, outer in zip(body.input, node.input, strict=False):
-            scope.types[name] = caller.type(outer)
-            if outer in caller.constants:
-                scope.constants[name] = caller.constants[outer]
+            scope.bind(name, caller, outer)
         for pair in ((body.input, node.input), (body.output, node.output)):
             for name, outer in zip(*pair, strict=False):
                 scope.outer_names[name] = caller.outer_names.get(outer, outer)
@@ -324,13 +341,13 @@ class Reader:
 
 
 def _opset(proto: Any) -> int:
-    return max((e.version for e in proto.opset_import if e.domain in ("", "ai.onnx")), default=0)
+    return max((e.version for e in proto.opset_import if e.domain in _DOMAINS), default=0)
 
 
 def _results(node: Node, scopes: Sequence[Scope]) -> list[Type]:
     """The types of the outputs of an If, a Loop or a Scan, from those of its subgraphs."""
     each = [[scope.type(name) for name in output_names(scope.body)] for scope in scopes]
-    if operator(node) == "If":
+    if operator(node) == "If" and len(scopes) == 2:
         return [a if a == b else Type(a.dtype) for a, b in zip(*each, strict=True)]
     if operator(node) in ("Loop", "Scan"):  # a Loop's body puts its condition first
         return [Type(result.dtype) for result in each[0][-len(node.output) :]]
@@ -350,4 +367,4 @@ def _share_data_type(scope: Scope, node: Node) -> None:
         pairs = [(name, each.type_str) for name, each in pairs if name and each.is_homogeneous]
         known = {kind: dtype for name, kind in pairs if (dtype := scope.type(name).dtype)}
         for name, kind in pairs:
-            scope.types[name] = scope.type(name).completed(Type(known.get(kind, 0)))
+            scope.learn(name, Type(scope.type(name).dtype or known.get(kind, 0)))

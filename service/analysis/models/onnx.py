@@ -11,7 +11,6 @@ from onnx import TensorProto
 from service.analysis.models import Layer, distinct_names, probes
 from service.analysis.models.chains import FLOAT_TYPES, Chain, Finder
 from service.analysis.models.graphs import Node, Reader, Scope, Shape, attributes, load, operator
-from service.spec.parameters import Parameters
 
 
 class Found(NamedTuple):
@@ -42,8 +41,8 @@ def layers(path: Path) -> Iterator[Layer]:
         arguments = found.arguments
         if not found.chain:
             arguments = {key: _as_written(value) for key, value in arguments.items()}
-        names = map(found.outer_name, (found.input, found.node.output[0]))
-        yield Layer(name, arguments, *names, _sizes(shape), type_name, found.overrides)
+        x, y = map(found.outer_name, (found.input, found.node.output[0]))
+        yield Layer(name, arguments, x, y, _sizes(shape), type_name, found.overrides)
 
 
 def find(reader: Reader) -> dict[str, Found]:
@@ -74,7 +73,7 @@ def _confirmed(scope: Scope, chain: Chain) -> Found:
         scope.type(chain.input).dtype,
     )
     try:
-        parameters: Parameters = probes.confirm(scope, chain)
+        parameters = probes.confirm(scope, chain)
     except probes.UnconfirmedError as error:
         return found._replace(flaw=str(error))
     if dtype not in FLOAT_TYPES:

@@ -4,8 +4,9 @@ import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,10 +14,12 @@ import numpy as np
 from onnx import helper
 
 from service.analysis.comparison import Case, Tolerance
-from service.analysis.models.chains import Chain
-from service.analysis.models.graphs import Node, Scope, Shape, evaluate, reads
+from service.analysis.models.chains import FLOAT_TYPES, Chain
+from service.analysis.models.graphs import Node, Scope, Shape, attributes, evaluate, reads
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
+
+Step = Callable[[Node, Mapping[str, Array]], Array]
 
 _MAX_ELEMENTS = 1 << 23  # of any tensor in a run
 _MAX_POOLED = 1 << 30  # elements times the size of a pool's window
@@ -68,14 +71,20 @@ def _fitting(
     full, *sizes = _sizes(shapes, chain.formula.size, trial)
     for name, shape in zip(others, sizes, strict=True):
         values[name] = np.broadcast_to(np.float64(0), shape)
+
+    def fitting(shape: list[int]) -> list[Parameters]:
+        x = _seeded(shape, candidates[0], np.float64)
+        step = partial(_in_float64, opset=scope.opset, full=full, small=shape)
+        y = _run(nodes, values | {chain.input: x}, step)
+        return [each for each in candidates if _error(x, y, each) <= _CHAIN_RTOL]
+
     # A small tensor will do for most chains. For the others, the model's own sizes are tried.
-    small = [min(size, 2 + axis + trial) if axis != 1 else size for axis, size in enumerate(full)]
-    for shape in (small, full):
-        with suppress(*[Exception][: shape is not full]):
-            x = _seeded(shape, candidates[0], np.float64)
-            y = _run(nodes, values | {chain.input: x}, scope.opset, (full, shape))
-            if fitting := [p for p in candidates if _error(x, y, p) <= _CHAIN_RTOL]:
-                return fitting
+    small = [size if axis == 1 else min(size, 2 + axis + trial) for axis, size in enumerate(full)]
+    with suppress(Exception):
+        if found := fitting(small):
+            return found
+    if found := fitting(full):
+        return found
     raise UnconfirmedError("it does not compute an LRN across channels")
 
 
@@ -105,36 +114,33 @@ def layer_error(
 ) -> float:
     """The largest relative error of the nodes, which take `x` and compute in their own types."""
     values = {x: _seeded(shape, wanted, helper.tensor_dtype_to_np_dtype(dtype))}
-    return _error(values[x], _run(nodes, values, opset), wanted)
+    step = partial(evaluate, opset=opset, limit=_MAX_ELEMENTS)
+    return _error(values[x], _run(nodes, values, step), wanted)
 
 
-def _run(
-    nodes: Iterable[Node],
-    given: Mapping[str, Array],
-    opset: int,
-    resized: tuple[Sequence[int], Sequence[int]] | None = None,
-) -> Array:
-    """The last node's result. With `resized`, it runs in float64 at the second of two shapes."""
+def _run(nodes: Sequence[Node], given: Mapping[str, Array], step: Step) -> Array:
+    """The last node's result. Each value is dropped after its last use."""
     values, waiting = dict(given), Counter(name for node in nodes for name in reads(node))
     for node in nodes:
-        inputs = {name: values[name] for name in reads(node)}
-        first = inputs.get(node.input[0]) if node.input else None
-        if resized and node.op_type == "Reshape" and first.dtype.kind == "f":
-            inputs[node.input[1]] = _resized(inputs[node.input[1]], *resized)
-        if any(
-            first.size * math.prod(a.ints) > _MAX_POOLED
-            for a in node.attribute
-            if a.name == "kernel_shape"
-        ):
-            raise ValueError("its pool is too large")
-        result = evaluate(node, inputs, opset, _MAX_ELEMENTS)
-        if resized:
-            is_cast = node.op_type == "Cast" and first.dtype.kind == _widened(result).dtype.kind
-            result = first if is_cast and first.dtype.kind == "f" else _widened(result)
-        values[node.output[0]] = result
+        values[node.output[0]] = result = step(node, values)
         waiting.subtract(reads(node))
         values = {name: value for name, value in values.items() if waiting[name]}
     return result
+
+
+def _in_float64(
+    node: Node, values: Mapping[str, Array], opset: int, full: Sequence[int], small: Sequence[int]
+) -> Array:
+    """Run a node of a chain without rounding, for an input that is `small` in place of `full`."""
+    given, inputs = attributes(node), [values[name] for name in reads(node)]
+    if inputs and inputs[0].dtype == np.float64:
+        if node.op_type == "Cast" and given["to"] in FLOAT_TYPES:
+            return inputs[0]
+        if node.op_type == "Reshape":
+            values = {**values, node.input[1]: _resized(inputs[1], full, small)}
+        if inputs[0].size * math.prod(given.get("kernel_shape", [])) > _MAX_POOLED:
+            raise ValueError("its pool is too large")
+    return _widened(evaluate(node, values, opset, _MAX_ELEMENTS))
 
 
 def _resized(target: Array, full: Sequence[int], small: Sequence[int]) -> Array:

@@ -69,7 +69,9 @@ def _replacement(found: Found, to: str) -> tuple[list[Node], float]:
     if not chain:  # a default is a float32 too
         parameters = parameters._replace(alpha=to_float32(parameters.alpha))
     channels = shape[1] if shape and isinstance(shape[1], int) else None
-    return _tried(to, parameters, forms.Place(scope.opset, dtype, shape and len(shape), channels))
+    return _tried(
+        to, parameters, forms.Place(scope.opset, dtype, len(shape) if shape else None, channels)
+    )
 
 
 def _is_portable(scope: Scope, positions: Sequence[int]) -> bool:
