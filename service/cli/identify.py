@@ -131,9 +131,9 @@ def _fitting_layouts(x: Tensor, layouts: list[Layout], operator: Operator) -> li
             operation.check_against(operator, x, layout)
             fitting.append(layout)
         except InvalidTensorError as error:
-            errors.append(error)
+            errors.append(error.detail)
     if not fitting:
-        raise errors[0]
+        raise InvalidTensorError(errors[0])
     return fitting
 
 

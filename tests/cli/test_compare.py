@@ -267,14 +267,16 @@ def test_indices_are_in_nchw_order_whatever_the_layouts(cli):
 def test_the_plot_colours_only_what_is_wrong(cli):
     from matplotlib.image import imread
 
-    def coloured(y):
-        compare(cli, y, f"{FLAGS} --json --plot p.png")
+    def coloured(name, y):
+        np.save(name, y)
+        cli(f"compare x.npy {name}.npy {FLAGS} --json --plot p.png")
         maps = imread("p.png")[:, :1200, :3]  # without the colour bar
         return (np.ptp(maps, axis=2) > 0.1).mean()
 
-    assert coloured(RIGHT) == 0 < coloured(changed((1, 40, 2, 3), np.nan)) < 0.05
-    assert coloured(RIGHT * 1.01) > 0.5
-    assert sorted(map(str, Path().iterdir())) == ["p.png", "x.npy", "y.npy"]
+    np.save("x.npy", X)
+    assert coloured("none", RIGHT) == 0 < coloured("one", changed((1, 40, 2, 3), np.nan)) < 0.05
+    assert coloured("all", RIGHT * 1.01) > 0.5
+    assert [each.name for each in Path().iterdir() if each.suffix != ".npy"] == ["p.png"]
 
 
 @settings(max_examples=120)

@@ -69,6 +69,8 @@ def test_tensorflows_layout_radius_and_alpha(cli, dtype):
 
 @pytest.mark.slow
 def test_a_real_output_of_onnx_runtime(cli):
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("skimage")
     x = photograph_activations(1)
     code, text, found = identify(cli, x, peers.onnx_runtime(5)(x))
     assert (code, found["LocalSize"], found["Alpha"], found["Beta"], found["Bias"]) == (
