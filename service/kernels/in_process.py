@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from types import ModuleType
+from typing import Any
+
+import numpy as np
 
 from service.errors import InvalidTensorError
+from service.kernels.backend import dense_plan
 from service.kernels.cuda import driver
+from service.kernels.plan import Plan
 from service.kernels.registry import CPU_BACKENDS, choose
 from service.spec import arrays
 from service.spec.arrays import Array
-from service.spec.data_types import ALL_TYPES
+from service.spec.data_types import ALL_TYPES, data_type_of
 from service.spec.layouts import Layout
 from service.spec.parameters import Parameters
 
@@ -27,10 +33,52 @@ def compute(
     x = inputs[0]
     if arrays.is_on_gpu(x):
         return load_interop(backend_name, x).compute(inputs, out, parameters, layout)
+    if (result := _run_directly(inputs, out, parameters, layout, backend_name)) is not None:
+        return result
     backend = choose(backend_name, CPU_BACKENDS).backend
     *sources, result = arrays.operands(inputs, out, layout, arrays.host_view, ALL_TYPES)
     backend.compute(parameters, sources, result)
     return arrays.returned_like(x, result, layout) if out is None else out
+
+
+def _run_directly(
+    inputs: Sequence[Array],
+    out: Array | None,
+    parameters: Parameters,
+    layout: Layout,
+    backend_name: str,
+) -> Array | None:
+    """The cheap call on the host: C-ordered NumPy arrays that are alike. None for any other."""
+    x = inputs[0]
+    for each in inputs if out is None else (*inputs, out):
+        if type(each) is not np.ndarray or not arrays.is_dense(each):
+            return None
+        if each is not x and (each.shape != x.shape or each.dtype != x.dtype):
+            return None
+    plan = _plan_for(x.dtype, x.shape, x.strides, parameters, layout, len(inputs) == 2)
+    if plan is None:
+        return None
+    if out is None:
+        out = np.empty(x.shape, x.dtype)
+    elif not out.flags.writeable or any(arrays.may_overlap(each, out) for each in inputs):
+        return None
+    choose(backend_name, CPU_BACKENDS).backend.run(plan, inputs, out)
+    return out
+
+
+@lru_cache(maxsize=512)
+def _plan_for(
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    parameters: Parameters,
+    layout: Layout,
+    gradient: bool,
+) -> Plan | None:
+    try:
+        return dense_plan(parameters, layout, data_type_of(dtype), shape, strides, gradient)
+    except KeyError:  # the full call names the type
+        return None
 
 
 def load_interop(backend_name: str, array: Array) -> ModuleType:

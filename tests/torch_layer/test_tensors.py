@@ -2,6 +2,7 @@
 
 import asyncio
 import doctest
+import subprocess
 import sys
 from functools import partial
 
@@ -262,6 +263,16 @@ def test_forked_workers_get_their_own_results():
         data, None, num_workers=4, multiprocessing_context="fork", timeout=120
     )
     assert [torch.equal(*pair) for pair in zip(loader, expected, strict=True)] == [True] * 8
+
+
+@pytest.mark.slow
+def test_an_eager_call_does_not_load_the_compiler():
+    script = (
+        "import sys, torch; from service.kernels import lrn\n"
+        "lrn(torch.ones(1, 2, 3, 4, requires_grad=True), 3, backend='numpy').sum().backward()\n"
+        "assert 'torch._dynamo' not in sys.modules"  # it takes seconds
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("module", [kernels, ours])

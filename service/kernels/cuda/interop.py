@@ -35,13 +35,15 @@ def launch_directly(
     """The cheap call: one kernel on dense arrays that are all alike. None for any other call."""
     x, g = inputs[0], inputs[-1]
     library = library_of(type(x))
-    geometry = library and library.geometry(x)
-    if not (library and geometry) or (g is not x and library.geometry(g) != geometry):
+    if library is None or (geometry := library.geometry(x)) is None:
+        return None
+    if g is not x and library.geometry(g) != geometry:
         return None
     if out is not None and library.geometry(out) != geometry:
         return None
     result = library.empty_like(x) if out is None else out
-    x_at, g_at, result_at = library.address(x), library.address(g), library.address(result)
+    x_at, result_at = library.address(x), library.address(result)
+    g_at = x_at if g is x else library.address(g)
     aligned = (x_at | g_at | result_at) % ALIGNMENT == 0
     launch = _launch_for(library, geometry, parameters, layout, len(inputs) == 2, aligned)
     if launch is None:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 import cupy
-import numpy as np
 from cupy.cuda import runtime
 
 from service.errors import InvalidDescriptorError
@@ -58,7 +57,7 @@ class ImportedMemory:
 
     def view(self, shape: Sequence[int], dtype: Any, strides: Sequence[int], offset: int) -> Array:
         pointer = cupy.cuda.MemoryPointer(self._memory, offset)
-        return cupy.ndarray(shape, np.dtype(dtype.name), pointer, strides)
+        return cupy.ndarray(shape, dtype.type, pointer, strides)
 
     def close(self) -> None:
         with suppress(runtime.CUDARuntimeError):

@@ -12,6 +12,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 from service.errors import BackendUnavailableError, InvalidTensorError
 from service.kernels import in_process, threads
 from service.kernels.pytorch import composite, internals
+from service.spec.arrays import mark_changed
 from service.spec.data_types import DataType
 from service.spec.layouts import NCHW, Layout
 from service.spec.parameters import Parameters
@@ -23,7 +24,7 @@ def is_intercepted(tensors: Sequence[Any]) -> bool:
     """Whether a tracer, a transform or an unusual tensor rules out direct access to memory."""
     if (
         torch.compiler.is_compiling()  # first, so that torch.compile need not follow the rest
-        or torch.jit.is_tracing()
+        or internals.is_jit_tracing()
         or internals.dispatch_mode_is_on()
         or internals.transform_is_on()
     ):
@@ -50,7 +51,13 @@ def compute_arrays(
     if x.is_cuda:
         return in_process.load_interop(backend, x).compute(inputs, out, parameters, layout)
     with threads.at_most(torch.get_num_threads()):
-        return in_process.compute(inputs, out, parameters, layout, backend)
+        try:
+            views, target = [each.numpy() for each in inputs], None if out is None else out.numpy()
+        except (AttributeError, TypeError, RuntimeError):  # the full call takes it, or says why not
+            return in_process.compute(inputs, out, parameters, layout, backend)
+        mark_changed(out)
+        result = in_process.compute(views, target, parameters, layout, backend)
+        return torch.from_numpy(result) if out is None else out
 
 
 def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "auto") -> Tensor:

@@ -26,6 +26,7 @@ def _perhaps() -> bool:
     return True
 
 
+is_jit_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
 # If one of these may be true, the call goes through the registered operator.
 dispatch_mode_is_on = _find("torch._C:_len_torch_dispatch_stack", _perhaps)
 profiler_is_on = _find("torch.autograd:_profiler_enabled", _perhaps)

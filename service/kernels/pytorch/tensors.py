@@ -31,7 +31,7 @@ def call(
     x, traced = inputs[0], torch.compiler.is_compiling() or torch.jit.is_tracing()
     parameters, layout = (from_arguments if traced else from_arguments_cached)(local_size, options)
     if not isinstance(x, Tensor):  # torch.compile must not follow NumPy into the kernels
-        return _compute_untraced(inputs, out, parameters, layout, backend)
+        return torch.compiler.disable(in_process.compute)(inputs, out, parameters, layout, backend)
     if out is not None:
         for name, each in (*zip(INPUT_NAMES, inputs, strict=False), ("out", out)):
             if operators.needs_gradient([each]):  # torch.compile can follow this test
@@ -52,6 +52,3 @@ def call(
         return result
     operators.check_alike("out", out, x)
     return out.copy_(result)
-
-
-_compute_untraced = torch.compiler.disable(in_process.compute)
