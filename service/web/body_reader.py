@@ -27,7 +27,7 @@ class BodyReader:
     _compressed, _pending = b"", memoryview(b"")
 
     def __init__(self, transfer: Transfer) -> None:
-        self._transfer, self._limit = transfer, transfer.settings.max_body_bytes
+        self._transfer, self._limit = transfer, transfer.engine.settings.max_body_bytes
         headers = transfer.headers
         declared = None if b"transfer-encoding" in headers else headers.get(b"content-length")
         self.length = None if declared is None else int(declared)  # None if it is not known

@@ -9,8 +9,7 @@ from service.web.transfer import transfer_of
 
 
 def engine_of(http: Request) -> Engine:
-    engine: Engine = http.app.state.engine
-    return engine
+    return transfer_of(http.scope).engine
 
 
 class Exchange:
@@ -24,4 +23,4 @@ class Exchange:
         transfer = transfer_of(http.scope)
         self.http, self.headers = http, transfer.headers
         self.body = BodyReader(transfer)
-        self.request = transfer.request = LrnRequest(engine_of(http), self.body)
+        self.request = transfer.request = LrnRequest(transfer.engine, self.body)

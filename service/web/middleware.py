@@ -54,7 +54,7 @@ class ServiceMiddleware:
         start, method = time.perf_counter(), scope["method"]
         if method == "HEAD":  # the server leaves the body out
             scope = {**scope, "method": "GET"}
-        transfer = Transfer(scope, receive, send, self._engine.settings, self._log)
+        transfer = Transfer(scope, receive, send, self._engine, self._log)
         refusal, connection = None, transfer.connection
         try:
             try:
@@ -111,15 +111,15 @@ def _outcome(
 ) -> Outcome:
     route = scope.get("route")  # a host app's router leaves its mount there, which is no Route
     return Outcome(
-        request_id=transfer.request_id,
-        method=method,
-        route=route.path if isinstance(route, Route) else "other",
-        status=transfer.status or _CLIENT_GONE,
-        code=refusal.code if refusal else None,
-        backend=transfer.request.backend if transfer.request else None,
-        received_bytes=transfer.upload.moved,
-        sent_bytes=0 if method == "HEAD" else transfer.download.moved,
-        seconds=round(time.perf_counter() - start, 6),
+        transfer.request_id,
+        method,
+        route.path if isinstance(route, Route) else "other",
+        transfer.status or _CLIENT_GONE,
+        refusal.code if refusal else None,
+        transfer.request.backend if transfer.request else None,
+        transfer.upload.moved,
+        0 if method == "HEAD" else transfer.download.moved,
+        time.perf_counter() - start,
     )
 
 

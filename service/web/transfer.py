@@ -7,8 +7,8 @@ from typing import Protocol, TypeVar
 
 from starlette.types import Message, Receive, Scope, Send
 
+from service.core.engine import Engine
 from service.core.request import LrnRequest
-from service.core.settings import Settings
 from service.errors import UploadTimeoutError
 from service.web.request_log import RequestLog
 
@@ -73,9 +73,9 @@ class Transfer:
     upload_started = upload_finished = False
 
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, settings: Settings, log: RequestLog
+        self, scope: Scope, receive: Receive, send: Send, engine: Engine, log: RequestLog
     ) -> None:
-        self._receive, self._send, self.settings = receive, send, settings
+        self._receive, self._send, self.engine, settings = receive, send, engine, engine.settings
         # Starlette's Headers searches the whole list at each look-up. The first of a name wins.
         self.header_list: list[tuple[bytes, bytes]] = scope["headers"]
         self.headers = dict(reversed(self.header_list))
@@ -106,7 +106,7 @@ class Transfer:
         """Read on, so that a client which is still sending gets our answer and not a reset."""
         while not self.upload_finished:
             await self.receive()
-            if self.upload.moved > 2 * self.settings.max_body_bytes + (1 << 30):
+            if self.upload.moved > 2 * self.engine.settings.max_body_bytes + (1 << 30):
                 raise ClientGoneError
 
     async def send(self, message: Message) -> None:
