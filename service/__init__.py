@@ -1,7 +1,7 @@
-"""DirectML's Local Response Normalization as a service.
+"""The SDK for DirectML's Local Response Normalization as a service.
 
-This module is the SDK. `service.kernels` computes in process, `service.presets` translates other
-frameworks' arguments, `service.errors` has the exceptions, and `service.api` makes the app.
+`presets` translates other frameworks' arguments, and `errors` has the exceptions. With the whole
+server installed, `service.kernels` computes in process and `service.api` makes the app.
 """
 
 from . import errors, presets
