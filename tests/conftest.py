@@ -3,6 +3,7 @@ import functools
 import os
 import signal
 import sys
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -36,14 +37,38 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slow tests")
 
 
-def pytest_runtest_setup(item):
-    for group in ("peers", "slow"):
-        if item.get_closest_marker(group) and not item.config.getoption(f"--{group}"):
-            pytest.skip(f"runs with --{group}")
-    if item.get_closest_marker("serial") and "PYTEST_XDIST_WORKER" in os.environ:
-        pytest.skip("runs alone, with -n0")
-    if item.get_closest_marker("gpu") and not has_gpu():
-        pytest.skip("no NVIDIA GPU")
+# The marks of tests that run only on request, each with the way to ask.
+OPTIONAL = {"gpu": "an NVIDIA GPU", "peers": "--peers", "slow": "--slow", "serial": "--slow -n0"}
+LEFT_OUT = pytest.StashKey[Counter]()
+
+
+def can_run(mark, config):
+    if mark == "gpu":
+        return has_gpu()
+    if mark == "serial":
+        return not hasattr(config, "workerinput")
+    return config.getoption(f"--{mark}")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    closed = [mark for mark in OPTIONAL if not can_run(mark, config)]
+    reasons = {item: next(filter(item.get_closest_marker, closed), None) for item in items}
+    items[:] = [item for item in items if not reasons[item]]
+    config.hook.pytest_deselected(items=[item for item in reasons if reasons[item]])
+    config.stash[LEFT_OUT] = Counter(filter(None, reasons.values()))
+    if hasattr(config, "workeroutput"):  # under xdist, only the workers collect
+        config.workeroutput["left_out"] = dict(config.stash[LEFT_OUT])
+
+
+def pytest_testnodedown(node):
+    node.config.stash[LEFT_OUT] = getattr(node, "workeroutput", {}).get("left_out", {})
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if counts := config.stash.get(LEFT_OUT, None):
+        needs = (f"{counts[mark]} need {way}" for mark, way in OPTIONAL.items() if mark in counts)
+        terminalreporter.line(f"Not run: {', '.join(needs)}.")
 
 
 @pytest.fixture(
