@@ -171,3 +171,23 @@ def test_signals_forks_and_a_thread_that_outlives_the_main_one():
     )
     names = ["interrupted", *["forked"] * 3, "outliving"]
     assert printed.splitlines() == [f"{name} True 2" for name in names]
+
+
+_FORK_DURING_A_FIRST_CALL = """
+import os, signal, threading, numpy as np
+from service.kernels import lrn, registry
+x, loading, construct = np.ones((1, 3, 2, 2), "f4"), threading.Event(), registry.construct
+registry.construct = lambda name: loading.set() or construct(name)
+threading.Thread(target=lrn, args=(x, 3)).start()
+loading.wait()
+if os.fork() == 0:
+    signal.alarm(120)
+    os._exit(int(not lrn(x, 3).all()))
+assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_while_another_thread_makes_its_first_call():
+    subprocess.run([sys.executable, "-c", _FORK_DURING_A_FIRST_CALL], cwd=ROOT, check=True)

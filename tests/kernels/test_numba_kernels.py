@@ -6,12 +6,13 @@ import os
 import platform
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
 
 from service.kernels import lrn, lrn_grad
-from service.kernels.numba import passes
+from service.kernels.numba import passes, processor
 from service.kernels.numba.backend import NumbaBackend
 from service.kernels.plan import make_plan
 from service.spec.data_types import DataType, data_type_of
@@ -138,34 +139,62 @@ def test_shapes_and_parameters_share_their_kernels():
     assert len(keys) == 1
 
 
+def first_pass(x, size, g=None, **options):
+    """The float32 kernel's own result, which is NaN where it leaves the work to float64."""
+    out = np.empty_like(x)
+    first = passes.passes_for(plan_for(x, size, g is not None, **options))[0]
+    first.kernel.compile()
+    first.run((x, out) if g is None else (x, g, out), 0, 1)
+    return out
+
+
+@pytest.mark.parametrize("beta", [0.75, 0.6])
+def test_on_any_processor_the_power_leaves_room_for_the_sums_rounding(beta):
+    """plan.py gives 7.2e-6 of the promised 1e-5 to the sum. The power must fit in the rest."""
+    bits = np.arange(0x1A000000, 0x5F800000, 1021, np.uint32)  # D from 2^-150 to 2^128
+    x, options = bits.view(np.float32).reshape(1, 1, 1, -1), {"alpha": 1, "beta": beta, "bias": 0}
+    result, d = first_pass(x, 1, **options), x.astype(np.float64) ** 2
+    kept = ~np.isnan(result)
+    assert kept[(d > 2.0**-101) & (d < 2.0**124)].all()
+    assert not kept[(d < 2.0**-103) | (d > 2.0**126)].any()
+    np.testing.assert_allclose(result[kept], oracle.lrn(x, 1, **options)[kept], rtol=1e-6)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs mprotect")
+def test_on_any_processor_the_edges_are_right():
+    for shape, size in product([(2, 9, 5, 7), (3, 50, 1, 1), (1, 6, 13, 13)], [2, 5, 16]):
+        x = fenced(tensor(shape), at_end=size == 5)
+        oracle.check(first_pass(x, size, **STRONG), x, size, **STRONG)
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
-@pytest.mark.parametrize(
-    ("name", "features"), [("haswell", "+avx2,+fma,+f16c"), ("ivybridge", "+avx,+f16c")]
+def test_on_any_processor_every_float16_value_is_converted():
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(1, 1, 256, 256)
+    if processor.CONVERTS_FLOAT16:
+        result = first_pass(x, 1, beta=0.3)
+    else:
+        NumbaBackend().compute(Parameters(1, beta=0.3), [x], result := np.empty_like(x))
+    oracle.check(result, x, 1, beta=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="names x86 processors"
 )
-def test_processors_without_avx_512(name, features):
-    tests = [
-        f"tests/kernels/test_{each}.py" for each in ("magnitudes", "numba_kernels", "operator")
-    ]
-    chosen = "numba and (magnitudes or numba_kernels or 16_bit)"
-    subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", *tests, "-k", chosen],
+@pytest.mark.parametrize(
+    "name",
+    [
+        "generic",  # no F16C, and the arithmetic of AVX-512 and Arm
+        "ivybridge",  # AVX, but no FMA
+        *["haswell"] * (not processor.IS_AVX),
+    ],
+)
+def test_other_processors(name):
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "--slow", __file__, "-k", "on_any_processor"],
         cwd=ROOT,
-        env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
-        check=True,
+        env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ""},
+        capture_output=True,
+        text=True,
     )
-
-
-@pytest.mark.slow
-def test_float16_on_a_processor_that_cannot_convert_it():
-    script = """
-import numpy as np
-from service.kernels.numba.backend import NumbaBackend
-from service.spec.parameters import Parameters
-x, out = np.full((2, 1, 1, 1, 1), 3, np.float16)
-NumbaBackend().compute(Parameters(1, alpha=1, beta=1), [x], out)
-print(out.item())
-"""
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment)
-    assert float(printed) == np.float16(0.3)
+    assert (run.returncode, "4 passed" in run.stdout) == (0, True), run.stdout + run.stderr

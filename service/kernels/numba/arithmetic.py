@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
+from service.kernels.numba import avx
+from service.kernels.numba.processor import IS_AVX
 from service.kernels.numba.simd import (
     Vector,
     all_lanes,
@@ -20,6 +22,7 @@ from service.kernels.numba.simd import (
     convert,
     filled,
     fma,
+    inlined,
     magnitude,
     polynomial,
     reinterpret,
@@ -38,12 +41,40 @@ _LOG2, _LOG2_FLOAT64 = (
     _fit(lambda t: np.log2(1 + t) / t, 0.5**0.5 - 1, 2**0.5 - 1, degree) for degree in (7, 11)
 )
 _EXP2 = (*_fit(lambda t: np.expm1(t * np.log(2)) / t, -0.5, 0.5, 5), 1.0)
-_THREE_QUARTERS = _fit(lambda t: (1 + t) ** -0.75, -0.16, 0.16, 6)
 _INVERSE_FOURTH_ROOT_BITS = 0x4F58CAE5
 _SQRT_HALF_BITS, _SQRT_HALF_BITS_FLOAT64 = 0x3F3504F3, 0x3FE6A09E667F3BCD
 # Adding one of these rounds a float to a whole number, and leaves that number in the low bits.
 _ROUNDER, _ROUNDER_FLOAT64 = 1.5 * 2**23, 1.5 * 2**52
 _LARGEST_EXPONENT = math.log2(LARGEST_POWER)
+
+# For Beta 0.75, a rough D^-0.25 is cubed, and a polynomial in its error corrects that.
+if IS_AVX:
+    _THREE_QUARTERS: tuple[float, ...] = (21 / 32, -0.75, 1.0)  # Taylor's, of (1 + t)^-0.75
+
+    @inlined
+    def _rough_inverse_fourth_root(d: Vector) -> Vector:
+        """To within 0.06%."""
+        inverse_root = avx.rough_inverse_sqrt(d)
+        return inverse_root * avx.rough_inverse_sqrt(inverse_root)
+
+    @inlined
+    def _surely_in_range(d: Vector, count: int, c: "Constants") -> Any:
+        """Positive floats are ordered as their bits are. A NaN or a negative D has larger ones."""
+        low = reinterpret(filled(np.float32(c.lowest))) + 1
+        high = reinterpret(filled(np.float32(c.highest)))
+        return avx.all_below(reinterpret(d) - low, where(high > low, high - low, 0))
+
+else:
+    _THREE_QUARTERS = _fit(lambda t: (1 + t) ** -0.75, -0.16, 0.16, 6)
+
+    @inlined
+    def _rough_inverse_fourth_root(d: Vector) -> Vector:
+        """To within 4%, since a float's bits are nearly its logarithm."""
+        return reinterpret(_INVERSE_FOURTH_ROOT_BITS - (reinterpret(d) >> 2))
+
+    @inlined
+    def _surely_in_range(d: Vector, count: int, c: "Constants") -> Any:
+        return all_of_first(count, (d > c.lowest) & (d < c.highest))
 
 
 class Constants(NamedTuple):
@@ -85,8 +116,7 @@ def _inverse_power_float32(sums: Vector, count: int, c: Constants) -> tuple[Vect
     d = fma(sums, c.scale, c.bias)
     bits = reinterpret(d)
     if c.usual_beta:
-        # A float's bits are nearly its logarithm, so this is D^-0.25 to within 4%.
-        root = reinterpret(_INVERSE_FOURTH_ROOT_BITS - (bits >> 2))
+        root = _rough_inverse_fourth_root(d)
         square = root * root
         power = square * root * polynomial(c.three_quarters, fma(d * square, square, -1))
     else:
@@ -103,10 +133,10 @@ def _inverse_power_float32(sums: Vector, count: int, c: Constants) -> tuple[Vect
         power = reinterpret(
             reinterpret(polynomial(c.exp2, fraction)) + (reinterpret(rounded) << 23)
         )
-    in_range = (d > c.lowest) & (d < c.highest)
-    if all_of_first(count, in_range):
+    if _surely_in_range(d, count, c):
         return power, True
-    return where(in_range, power, np.nan), False
+    in_range = (d > c.lowest) & (d < c.highest)
+    return where(in_range, power, np.nan), all_of_first(count, in_range)
 
 
 def _inverse_power_float64(sums: Vector, count: int, c: Constants) -> tuple[Vector, bool]:

@@ -41,5 +41,5 @@ TARGET = (
 _ASSEMBLY = _probe_assembly(*TARGET)
 # Without an instruction for it, LLVM calls a library function that Numba lacks, and aborts.
 CONVERTS_FLOAT16 = "hfsf2" not in _ASSEMBLY and "h2f" not in _ASSEMBLY
-# x86 without AVX-512 has 16 registers of 8 floats. AVX-512 has 32 of 16.
-HAS_FEW_REGISTERS = "ymm" in _ASSEMBLY and "zmm" not in _ASSEMBLY
+# x86 with AVX or AVX2, but not AVX-512: registers of 8 floats.
+IS_AVX = "ymm" in _ASSEMBLY and "zmm" not in _ASSEMBLY

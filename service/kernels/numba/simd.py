@@ -127,7 +127,7 @@ def _define_operator(function: Any, for_floats: str, for_integers: str = "") -> 
         if is_float:  # as in Python, NaN is unequal to everything
             compare = builder.fcmp_unordered if for_floats == "!=" else builder.fcmp_ordered
         else:
-            compare = builder.icmp_signed if vector.dtype.signed else builder.icmp_unsigned
+            compare = builder.icmp_signed
         return compare(for_floats, *operands)
 
     type_callable(function)(lambda _context: result)
@@ -163,9 +163,9 @@ def filled(_context: Any, value: Any) -> Any:
 
 @intrinsic
 def lane_numbers(_context: Any) -> Any:
-    """0, 1, 2 and so on, as uint32."""
+    """0, 1, 2 and so on, as int32."""
     numbers = ir.VectorType(I32, LANES)(list(range(LANES)))
-    return VectorType(types.uint32)(), lambda *_: numbers
+    return VectorType(types.int32)(), lambda *_: numbers
 
 
 @intrinsic

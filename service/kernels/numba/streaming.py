@@ -21,6 +21,7 @@ from service.kernels.numba.memory import (
     store,
     store_past_cache,
 )
+from service.kernels.numba.processor import IS_AVX
 from service.kernels.numba.simd import LANES, Vector, entry_point, fma, inlined, is_finite
 from service.kernels.numba.sums import NO_RING, Source, Window, for_each_sum
 
@@ -52,6 +53,9 @@ def forward_stream(
 ) -> bool:
     x, y = pointer(addresses[0], element), pointer(addresses[2], element)
     start, stop = share
+    # One AVX core cannot saturate the memory, and a load waits longer for a store past the cache
+    # whose address has the same low 12 bits. That costs a third on planes such as 55x55.
+    past_cache &= not (IS_AVX and stop - start == window.size)
     phase = addresses[2] // item_size(y)
     squares, state = Source(x, NO_RING, True), (x, y, window.ahead, c, past_cache)
     accurate = True

@@ -65,17 +65,23 @@ def _sum_at_edge(source: Source, at: int, positions: Vector, window: Window) -> 
     """The sums of any vector, given each lane's position in its period."""
     size, period, stride, behind, ahead = window
     total = convert(filled(0.0), load(source.values, 0, 0))  # zeros of the type that a load gives
-    in_array = behind <= at <= size - LANES - ahead  # so whole vectors can be read
     offset = -behind
+    if behind <= at <= size - LANES - ahead:  # so whole vectors can be read
+        # A tap can leave its period on one side only, so one comparison tells.
+        while offset < 0:
+            tap = load(source.values, (at + offset) & source.ring, LANES)
+            total = _add(total, where(positions > -1 - offset, tap, 0), source)
+            offset += stride
+        total = _add(total, load(source.values, at & source.ring, LANES), source)
+        while offset < ahead:
+            offset += stride
+            tap = load(source.values, (at + offset) & source.ring, LANES)
+            total = _add(total, where(positions < period - offset, tap, 0), source)
+        return total
     while offset <= ahead:
-        inside = positions + offset < period  # unsigned, so a negative position is large
-        index = (at + offset) & source.ring
-        if in_array:
-            tap = where(inside, load(source.values, index, LANES), 0)
-        else:
-            inside = inside & (lane_numbers() < min(size - at, LANES))
-            tap = load_lanes(source.values, index, inside)
-        total = _add(total, tap, source)
+        inside = (positions > -1 - offset) & (positions < period - offset)
+        inside = inside & (lane_numbers() < min(size - at, LANES))
+        total = _add(total, load_lanes(source.values, (at + offset) & source.ring, inside), source)
         offset += stride
     return total
 
