@@ -41,7 +41,8 @@ def _evaluate(
         # Float64 holds every D, but not every power of it. A stand-in for a finite value that is
         # too large still overflows float32, and still gives 0 when multiplied by 0.
         finite = (d > 0) & (d < np.inf)
-        power = np.where(finite, np.minimum(d**-beta, 2.0**1000), d**-beta)
+        power = d**-beta
+        power = np.where(finite, np.minimum(power, 2.0**1000), power)
         if g is None:
             return x * power, np.abs(x * power)
         g = np.asarray(g, np.float64)

@@ -168,13 +168,18 @@ class Engine:
     def _keep_house(self) -> None:
         """Free idle memory, and notice a dead GPU even when no request reaches it."""
         while not self._closed:
-            next_round = time.monotonic() + 1
-            while (seconds := next_round - time.monotonic()) > 0:
-                with suppress(Empty):
-                    self._chores.get(timeout=seconds)()
-            self.buffers.trim(math.inf, _IDLE_BUFFER_SECONDS)
-            self.regions.remove_abandoned()
             try:
+                self._do_chores(seconds=1)
+                self.buffers.trim(math.inf, _IDLE_BUFFER_SECONDS)
                 self.backend.check_health()
+                self.regions.remove_abandoned()
             except BackendUnavailableError as error:
                 self.fail(error)
+            except Exception:  # one failed chore must not end the health checks
+                _logger.exception("housekeeping failed")
+
+    def _do_chores(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            with suppress(Empty):
+                self._chores.get(timeout=left)()

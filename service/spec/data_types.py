@@ -18,6 +18,8 @@ class DataType(Enum):
     FLOAT16 = "numpy", "float16", 2, "FP16"
     BFLOAT16 = "ml_dtypes", "bfloat16", 2, "BF16"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every call hashes a type
+
     def __init__(self, module: str, scalar_name: str, itemsize: int, protocol_name: str) -> None:
         self._module = module
         self.scalar_name = scalar_name  # in NumPy and in PyTorch

@@ -115,5 +115,4 @@ def test_the_setting_for_threads_reaches_the_kernels(serving):
 def test_core_names_no_back_end():
     names = "|".join(registry.BACKENDS)
     for path in (ROOT / "service/core").glob("*.py"):
-        if path.name != "regions.py":
-            assert not re.findall(rf"""["']({names})["']|kernels\.({names})""", path.read_text())
+        assert not re.findall(rf"""["']({names})["']|kernels\.({names})""", path.read_text())

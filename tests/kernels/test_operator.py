@@ -1,6 +1,7 @@
 """One suite for every back end, against the oracle."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -74,12 +75,21 @@ AWKWARD = [
     (1, 19, 2, 301),
     (5, 7, 3, 2),
 ]
+WINDOWS = [*range(1, 13), 16, 17, 24, 101]
 
 
-@every_type
+def types_and_sizes():
+    """A GPU has a kernel for each pair. On a CPU the type changes only the loads and stores."""
+    for backend, dtype, size in product(("numpy", "numba", "cuda"), DTYPES, WINDOWS):
+        if backend == "cuda" or dtype == np.float32 or size in (2, 5, 17):
+            quick = dtype == np.float32 and size in (1, 2, 5, 16, 17)
+            marks = [pytest.mark.gpu] * (backend == "cuda") + [pytest.mark.slow] * (not quick)
+            yield pytest.param(backend, dtype, size, marks=marks)
+
+
 @every_region
 @every_layout
-@pytest.mark.parametrize("size", quick_and_slow([1, 2, 5, 16, 17], [3, 4, *range(6, 13), 24, 101]))
+@pytest.mark.parametrize(("backend", "dtype", "size"), list(types_and_sizes()))
 def test_every_window_on_awkward_shapes(backend, dtype, region, arrange, size):
     for shape in AWKWARD:
         for side in ["AHEAD", "BEHIND"][: 2 - size % 2]:

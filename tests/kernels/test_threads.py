@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from service.errors import InvalidDescriptorError
-from service.kernels import threads
+from service.kernels import registry, threads
 
 
 @pytest.fixture(autouse=True)
@@ -53,3 +53,10 @@ def test_a_call_bound_only_lowers_the_count_and_only_in_its_own_thread():
         other.join()
         assert threads.thread_count() == 2
     assert seen == [threads.thread_count()] == [7]
+
+
+def test_a_bad_count_does_not_send_the_work_to_a_slower_back_end(monkeypatch):
+    monkeypatch.setenv("LRN_THREADS", "two")
+    monkeypatch.setattr(registry, "_loaded", {})
+    with pytest.raises(InvalidDescriptorError, match="LRN_THREADS"):
+        registry.choose("auto")

@@ -38,10 +38,12 @@ class NumbaBackend(Backend):
         return max(each.scratch_bytes * _threads_for(each) for each in passes_for(plan))
 
     def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
-        if not passes_for(plan):
+        passes = passes_for(plan)
+        if not passes:
             NumpyBackend().run(plan, inputs, out)
-        self.compile(plan)
-        for each in passes_for(plan):
+        for each in passes:  # all of them now, so that no later outlier waits for the compiler
+            each.kernel.compile()
+        for each in passes:
             if _run_pass(each, (*inputs, out)):
                 break
 
@@ -52,7 +54,6 @@ def _threads_for(work: Pass) -> int:
 
 def _run_pass(work: Pass, operands: Sequence[Array]) -> bool:
     """Returns False if some result needs the next pass."""
-    threads = _threads_for(work)
-    if threads == 1:
+    if work.useful_threads == 1 or (threads := _threads_for(work)) == 1:
         return work.run(operands, 0, 1)
     return run_all([partial(work.run, operands, at, threads) for at in range(threads)])

@@ -43,10 +43,10 @@ class Pass(NamedTuple):
 
     def run(self, operands: Sequence[Array], thread: int, threads: int) -> bool:
         """Do one thread's share. Returns False if some result needs the next pass."""
-        # Addresses are taken here, so that the arrays outlive a thread whose caller is gone.
-        tensors = [array.ctypes.data for array in operands]
-        scratch = np.empty(self.scratch_bytes, np.uint8)
-        aligned = (scratch.ctypes.data + _CACHE_LINE - 1) & -_CACHE_LINE
+        tensors, aligned = [array.ctypes.data for array in operands], 0
+        if self.scratch_bytes:
+            scratch = np.empty(self.scratch_bytes + _CACHE_LINE, np.uint8)
+            aligned = (scratch.ctypes.data + _CACHE_LINE - 1) & -_CACHE_LINE
         share = self.units * thread // threads, self.units * (thread + 1) // threads
         done: bool = self.kernel((tensors[0], *tensors[-2:], aligned), share, *self.arguments)
         return done
@@ -97,8 +97,8 @@ def _tiled(plan: Plan, real: type[np.floating], repair: bool) -> Pass:
 def _pass(plan: Plan, function: Any, extra: tuple[Any, ...], units: int, scratch: int) -> Pass:
     arguments = _STORED_AS[plan.data_type], Constants.of(plan), *extra
     signature = tuple(map(numba.typeof, ((0, 0, 0, 0), (0, 0), *arguments)))
-    scratch += _CACHE_LINE
-    useful = min(units, plan.size // _MIN_ELEMENTS_PER_THREAD, _MAX_SHARED_SCRATCH // scratch)
+    worthwhile = min(units, plan.size // _MIN_ELEMENTS_PER_THREAD)
+    useful = min(worthwhile, _MAX_SHARED_SCRATCH // (scratch or 1))
     return Pass(_kernel(function, signature), arguments, units, scratch, max(1, useful))
 
 
