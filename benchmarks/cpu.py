@@ -78,10 +78,6 @@ def uncached(layer: tuple[int, ...]) -> Array:
     return tensor((UNCACHED_ELEMENTS // math.prod(layer), *layer))
 
 
-def use_threads(count: int) -> None:
-    set_thread_count(count)
-
-
 def channels(report: Report) -> None:
     cases = [((BATCH, *layer), 0.75) for layer in LAYERS + OTHER_LAYERS]
     for shape, beta in [*cases, ((BATCH, *LAYERS[0]), 0.6), ((1, *LAYERS[0]), 0.75)]:
@@ -95,6 +91,7 @@ def channels(report: Report) -> None:
         works |= {name: peer(rival, x, beta=beta) for name, rival in rivals.items()}
         times = dict(zip(works, milliseconds(*works.values()), strict=True))
         lead = {"Best peer / numba": min(times[name] for name in rivals) / times["numba"]}
+        lead["ONNX Runtime / numpy"] = times["ONNX Runtime"] / times["numpy"]
         row = {"Tensor": label(shape), "Beta": str(beta)} | times | lead
         report.add("Cross-channel f32, size 5: milliseconds", row)
 
@@ -165,10 +162,10 @@ def scaling(report: Report) -> None:
     works = [ours("numba", x, **options) for options in cases.values()]
     alone = milliseconds(*works)
     for threads in sorted({min(2**power, usable_cores()) for power in range(1, 8)}):
-        use_threads(threads)
+        set_thread_count(threads)
         row = dict(zip(cases, np.divide(alone, milliseconds(*works)), strict=True))
         report.add("numba on 128x96x55x55: speed-up over one thread", {"Threads": threads} | row)
-    use_threads(1)
+    set_thread_count(1)
 
 
 SECTIONS = {each.__name__: each for each in (channels, layers, forms, growth, scaling)}
@@ -177,7 +174,7 @@ SECTIONS = {each.__name__: each for each in (channels, layers, forms, growth, sc
 def main() -> None:
     arguments = argument_parser(__doc__, SECTIONS).parse_args()
     report = Report(processor())
-    use_threads(1)
+    set_thread_count(1)
     for name in arguments.only:
         SECTIONS[name](report)
     report.save(arguments.json)
