@@ -17,7 +17,6 @@ from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any, NoReturn
 
-import prometheus_client
 import uvicorn
 
 from service.api import app_around
@@ -83,7 +82,6 @@ class _Server(uvicorn.Server):
     """The server of one process. A thread watches it, since its event loop may hang."""
 
     def __init__(self, settings: Settings, workers: WorkerGroup) -> None:
-        prometheus_client.disable_created_metrics()
         self._engine = Engine(settings, workers)
         super().__init__(_config(self._engine))
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -1,20 +1,16 @@
 """Prometheus metrics. Every label's values come from the server, never from a caller."""
 
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from copy import copy
-from functools import cache, partial
+from functools import partial
+from itertools import accumulate
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    Metric,
-    ProcessCollector,
-    generate_latest,
-)
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from service.errors import BackendUnavailableError
 from service.version import __version__
@@ -26,26 +22,29 @@ _BUCKETS = (0.0001, 0.0005, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0)
 _STAGES = ("queue", "upload", "compute", "download")
 
 
+class _Histogram:
+    def __init__(self) -> None:
+        self.counts, self.sum = [0] * (len(_BUCKETS) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(_BUCKETS, seconds)] += 1
+        self.sum += seconds
+
+
 class Metrics:
-    """What one worker counts. Gauges are read only when asked for, and cost a request nothing."""
+    """What one worker counts. Gauges are read only when asked for, and cost a request nothing.
+
+    Only the event loop counts, so plain numbers do. prometheus_client's own counters take a lock
+    each, which made up a fifteenth of a small request's time.
+    """
 
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        counter = partial(Counter, registry=registry)
-        histogram = partial(Histogram, buckets=_BUCKETS, registry=registry)
-        # Looking labels up takes longer than counting does, hence the caches.
-        self._requests = cache(
-            counter("lrn_requests", "Requests ended", ["route", "status"]).labels
-        )
-        self._seconds = cache(
-            histogram("lrn_request_seconds", "Time from headers to reply", ["route"]).labels
-        )
-        self._refusals = counter("lrn_refusals", "Requests ended by an error", ["code"])
-        self._received_bytes = counter("lrn_received_bytes", "Body bytes read")
-        self._sent_bytes = counter("lrn_sent_bytes", "Body bytes written")
-        stage_seconds = histogram("lrn_stage_seconds", "Time in each stage", ["stage"])
-        self._stages = [stage_seconds.labels(stage) for stage in _STAGES]
+        self._process = ProcessCollector(registry=None)
+        self._requests: Counter[tuple[str, int]] = Counter()
+        self._refusals: Counter[tuple[str]] = Counter()
+        self._received_bytes = self._sent_bytes = 0
+        self._seconds: defaultdict[str, _Histogram] = defaultdict(_Histogram)
+        self._stages = {stage: _Histogram() for stage in _STAGES}
 
     def count_request(
         self,
@@ -56,20 +55,49 @@ class Metrics:
         sent_bytes: int,
         seconds: float,
     ) -> None:
-        self._requests(route, status).inc()
-        self._seconds(route).observe(seconds)
-        self._received_bytes.inc(received_bytes)
-        self._sent_bytes.inc(sent_bytes)
+        self._requests[route, status] += 1
+        self._seconds[route].observe(seconds)
+        self._received_bytes += received_bytes
+        self._sent_bytes += sent_bytes
         if code:
-            self._refusals.labels(code).inc()
+            self._refusals[code,] += 1
 
     def count_stages(self, queue: float, upload: float, compute: float, download: float) -> None:
-        stages = (queue, upload, compute, download)
-        for histogram, seconds in zip(self._stages, stages, strict=True):
-            histogram.observe(seconds)
+        stages = self._stages
+        stages["queue"].observe(queue)
+        stages["upload"].observe(upload)
+        stages["compute"].observe(compute)
+        stages["download"].observe(download)
 
     def counted(self) -> list[Metric]:
-        return list(self._registry.collect())
+        """Return the counts as metrics. Any thread may call this, so tables are copied first."""
+        return [
+            *self._process.collect(),
+            _counters("lrn_requests", "Requests ended", ["route", "status"], self._requests),
+            _histograms(
+                "lrn_request_seconds", "Time from headers to reply", "route", self._seconds
+            ),
+            _counters("lrn_refusals", "Requests ended by an error", ["code"], self._refusals),
+            CounterMetricFamily("lrn_received_bytes", "Body bytes read", self._received_bytes),
+            CounterMetricFamily("lrn_sent_bytes", "Body bytes written", self._sent_bytes),
+            _histograms("lrn_stage_seconds", "Time in each stage", "stage", self._stages),
+        ]
+
+
+def _counters(name: str, text: str, labels: list[str], counts: Mapping[Any, int]) -> Metric:
+    family = CounterMetricFamily(name, text, labels=labels)
+    for values, count in dict(counts).items():
+        family.add_metric(list(map(str, values)), count)
+    return family
+
+
+def _histograms(name: str, text: str, label: str, table: Mapping[str, _Histogram]) -> Metric:
+    family = HistogramMetricFamily(name, text, labels=[label])
+    bounds = [*map(str, _BUCKETS), "+Inf"]
+    for value, each in dict(table).items():
+        buckets = list(zip(bounds, accumulate(each.counts), strict=True))
+        family.add_metric([value], buckets, each.sum)
+    return family
 
 
 def worker_metrics(engine: "Engine") -> list[Metric]:

@@ -44,4 +44,5 @@ class RequestLog:
         _, _, route, status, code, _, received_bytes, sent_bytes, seconds = outcome
         self._metrics.count_request(route, status, code, received_bytes, sent_bytes, seconds)
         if self._access_log:
-            _logger.info("request", extra={"fields": outcome._asdict()})
+            fields = outcome._replace(seconds=round(seconds, 6))._asdict()
+            _logger.info("request", extra={"fields": fields})

@@ -43,4 +43,4 @@ if __name__ in ("__main__", "__mp_main__"):  # the second is a worker
         router.add_api_route(f"/{route.__name__}", route)
 if __name__ == "__main__":
     supervisor.HUNG_SECONDS = float(os.environ.get("HUNG_SECONDS", supervisor.HUNG_SECONDS))
-    sys.exit(main(["serve"]))
+    sys.exit(main(["serve", *sys.argv[1:]]))

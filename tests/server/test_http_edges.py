@@ -1,22 +1,27 @@
 """The corners of HTTP/1.x, on bare sockets."""
 
+import asyncio
 import itertools
 import json
+import os
 import random
 import re
 import socket
-import sys
 import time
 from contextlib import suppress
 
 import numpy as np
-import psutil
 import pytest
+from uvicorn.server import ServerState
 
+from service import serve
+from service.api import Settings
+from service.core.engine import Engine
+from service.core.metrics import metrics_page
 from tests import oracle, requests
 from tests.requests import head, read_reply
 from tests.samples import STRONG, tensor
-from tests.servers import running_server, wait_until
+from tests.servers import running_server
 
 X = tensor((1, 4, 3, 3))
 PROBLEM = {"type", "title", "status", "code", "detail"}
@@ -222,16 +227,24 @@ def test_tritonclient_can_read_a_refusal_below_the_app(small_server):
         client.get_server_metadata(headers={"Padding": "x" * 140_000})
 
 
-@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="needs a write to fail at once")
 def test_under_asyncios_own_loop_a_refused_client_may_have_gone():
-    """Windows has no other loop. The server's log must hold no traceback."""
-    program = "import sys; sys.modules['uvloop'] = None; import service.__main__"
-    with running_server((sys.executable, "-c", program, "serve"), backend="numpy") as server:
-        process = psutil.Process(server.process.pid)
-        with server.connect() as connection:
-            connection.sendall(head(X) + X.tobytes())
-            assert read_reply(connection)[0] == 200
-            process.suspend()
-            connection.sendall(b"\0")
-        process.resume()
-        wait_until(lambda: server.metric("lrn_refusals_total") == 1)
+    """That loop raises where uvloop does not, and it is the only one on Windows."""
+    engine = Engine(Settings(backend="numpy"))
+    config = serve._config(engine)
+
+    async def evict_after_the_client_has_left():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            client = socket.create_connection(listener.getsockname())
+            accepted, _ = listener.accept()
+        state = ServerState()
+        protocol = config.http(config=config, server_state=state, app_state={})
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: protocol, accepted)
+        protocol.get_buffer(-1)[:3] = b"GET"
+        protocol.buffer_updated(3)
+        client.close()
+        state.connections.pop().evict()
+        await asyncio.sleep(0)
+
+    asyncio.run(evict_after_the_client_has_left())
+    assert b'lrn_refusals_total{code="overloaded"} 1.0' in metrics_page(engine)

@@ -77,7 +77,7 @@ def metric(server, name):
 
 @pytest.fixture(scope="module")
 def shared_pair():
-    with two_workers(memory_budget_bytes="64MiB", threads=7) as server:
+    with two_workers((*BREAKABLE, "--threads=7"), memory_budget_bytes="64MiB", threads=2) as server:
         server.http.get("/health/live", headers=NEW_CONNECTION)  # drops the kept connection
         yield server
 

@@ -62,6 +62,8 @@ class _Connection(HttpToolsProtocol):
         super().__init__(**uvicorn_arguments)
         self._limits, self._settings, self._log = limits, limits.settings, log
         self.lost = self.refused = self._in_headers = self._reading_into_target = False
+        # Both last until the app has finished its reply.
+        self._answering = self._has_whole_request = False
         self._timer: asyncio.TimerHandle | None = None
         self._unparsed = b""
         self._framing_bytes = 0  # parsed since the last byte of a body
@@ -84,6 +86,7 @@ class _Connection(HttpToolsProtocol):
         self._limits.forget(self)
         # The scope refers back to this object, so what it holds would wait for the collector.
         self.lost, self._unparsed, self.headers, self.url = True, b"", [], b""
+        self._answering = self._has_whole_request = False
         self.scope = self.cycle = None  # type: ignore[assignment]
 
     def get_buffer(self, _hint: int) -> memoryview:
@@ -96,7 +99,7 @@ class _Connection(HttpToolsProtocol):
     def buffer_updated(self, count: int) -> None:
         if self.lost:
             return
-        was_short = self._framing_bytes < _SMALL_READ_BYTES
+        before = self._framing_bytes
         if self._reading_into_target:
             self.body_bytes += count
             self._advance_target(count)
@@ -105,7 +108,7 @@ class _Connection(HttpToolsProtocol):
             self._unparsed += _read_buffer[:count]
             self._parse()
         self._count_against_limits()
-        if was_short and self._in_headers and self._framing_bytes >= _SMALL_READ_BYTES:
+        if self._in_headers and before < _SMALL_READ_BYTES <= self._framing_bytes:
             self._pause_long_headers()
 
     def _pause_long_headers(self) -> None:
@@ -123,7 +126,7 @@ class _Connection(HttpToolsProtocol):
         """Parse up to the end of the current request. A pipelined one waits for the reply."""
         self._unset_keepalive_if_required()
         data, start = self._unparsed, 0
-        while start < len(data) and not (self.lost or self._has_whole_request()):
+        while start < len(data) and not (self.lost or self._has_whole_request):
             if self._body_left:
                 end = min(start + self._body_left, len(data))
                 self.on_body(data[start:end])
@@ -135,7 +138,7 @@ class _Connection(HttpToolsProtocol):
         self._unparsed = b"" if self.lost else data[start:]
         if self._unparsed:
             self.flow.pause_reading()
-        elif self._timer is None and not self._answering():
+        elif self._timer is None and not self._answering:
             self._set_timer(self._settings.header_timeout_seconds, self._headers_expired)
 
     def _feed(self, data: bytes) -> None:
@@ -175,13 +178,14 @@ class _Connection(HttpToolsProtocol):
         self._in_headers, self._header_bytes, self.body_bytes = True, 0, 0
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if len(self.headers) == MAX_HEADER_FIELDS and self._in_headers:
+        if not self._in_headers:  # a trailer must not pass for a header
+            return
+        if len(self.headers) == MAX_HEADER_FIELDS:
             error = LimitExceededError(f"headers: expected at most {MAX_HEADER_FIELDS} fields")
             self._refuse(error)
             raise error  # this stops the parser
-        if self._in_headers:  # a trailer must not pass for a header
-            super().on_header(name, value)
-            self._header_bytes += _FIELD_BYTES
+        super().on_header(name, value)
+        self._header_bytes += _FIELD_BYTES
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade() or self._framing_bytes > MAX_HEADER_BYTES:
@@ -195,6 +199,9 @@ class _Connection(HttpToolsProtocol):
         self._cancel_timer()
         self.scope["extensions"] = {CONNECTION_EXTENSION: {"connection": self}}
         super().on_headers_complete()
+        self._answering = True
+        if self.scope["method"] != "HEAD":  # whose reply has no body to wait for
+            self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
         self._body_left = int(dict(self.headers).get(b"content-length", 0))
 
     def on_body(self, body: bytes) -> None:
@@ -208,10 +215,11 @@ class _Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         if not self._in_headers and self._framing_bytes <= MAX_HEADER_BYTES:
-            self._framing_bytes = 0
+            self._framing_bytes, self._has_whole_request = 0, self._answering
             super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        self._answering = self._has_whole_request = False
         super().on_response_complete()
         if self.lost:
             return
@@ -219,7 +227,7 @@ class _Connection(HttpToolsProtocol):
         self._header_bytes = self.body_bytes = 0
         if self._unparsed and not self.transport.is_closing():
             self._parse()
-        if self.transport.get_write_buffer_size() and not (self.lost or self._answering()):
+        if self.transport.get_write_buffer_size() and not (self.lost or self._answering):
             self._set_timer(self._settings.download_timeout_seconds, self._flush_expired)
         self._count_against_limits()
 
@@ -263,26 +271,20 @@ class _Connection(HttpToolsProtocol):
 
     # Limits and deadlines
 
-    def _answering(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
-
-    def _has_whole_request(self) -> bool:
-        return self._answering() and not self.cycle.more_body
-
     def _count_against_limits(self) -> None:
         """Report what this connection holds. One whose request admission bounds is not evicted."""
         if self.lost:
             return
         held = len(self._unparsed) + self._header_bytes + self._framing_bytes
-        under_way = self._has_whole_request() or self.body_bytes > SHORT_BODY_BYTES
-        if self._answering() and under_way and held <= _SMALL_READ_BYTES and not self._unparsed:
+        under_way = self._has_whole_request or self.body_bytes > SHORT_BODY_BYTES
+        if self._answering and under_way and held <= _SMALL_READ_BYTES and not self._unparsed:
             self._limits.forget(self)
         else:
             held += min(self.body_bytes, SHORT_BODY_BYTES) + self.transport.get_write_buffer_size()
             self._limits.track(self, held)
 
     def evict(self) -> None:
-        if self._in_headers or self._answering():
+        if self._in_headers or self._answering:
             self._refuse(OverloadedError("the connection was closed to make room for newer ones"))
         self.hang_up()
         self.connections.discard(self)
@@ -318,7 +320,7 @@ class _Connection(HttpToolsProtocol):
         """Answer below the app. Closing at once could reset a client that is still sending."""
         if self.lost or self.transport.is_closing():
             return
-        if not (self._answering() and self.cycle.response_started):
+        if not (self._answering and self.cycle.response_started):
             self._write_refusal(error)
         self._abandon_request()
         if self.transport.can_write_eof() and not self.transport.is_closing():
@@ -329,7 +331,7 @@ class _Connection(HttpToolsProtocol):
     def _write_refusal(self, error: LrnError) -> None:
         """Write the reply that the app would, from as much of the request as has come."""
         url, headers = (
-            (self.url, self.headers) if self._in_headers or self._answering() else (b"", [])
+            (self.url, self.headers) if self._in_headers or self._answering else (b"", [])
         )
         request_id = self._log.request_id(dict(headers).get(b"x-request-id", b"").decode("latin-1"))
         path = url.partition(b"?")[0].decode("latin-1")
@@ -341,6 +343,31 @@ class _Connection(HttpToolsProtocol):
         self.refused = True
         self._log.record(Outcome(request_id, None, "other", status, error.code))
         self.transport.write(b"\r\n".join([*lines, b"", bytes(response.body)]))
+
+
+class _HeadWithBody:
+    """A transport for one reply, which sends its head together with the start of its body.
+
+    uvicorn writes them apart. That costs a second packet, and wakes the client twice.
+    """
+
+    _head: bytes | None = None  # empty once it has been sent
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._write = transport.write
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head is None and not data.startswith(b"HTTP/1.1 100"):
+            self._head = data
+            return
+        if head := self._head:
+            self._head = b""
+            if len(data) <= SHORT_BODY_BYTES:
+                data = head + data
+            else:
+                self._write(head)
+        self._write(data)
 
 
 def _next_blank_line(data: bytes, start: int) -> int:
