@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import gc
 import os
 import signal
 import sys
@@ -102,6 +103,8 @@ def cli(capsys, tmp_path, monkeypatch):
             code = main(line.split())
         except SystemExit as stop:
             code = stop.code
+        if os.name == "nt":  # a traceback can keep a file mapped, and so locked
+            gc.collect()
         printed = capsys.readouterr()
         assert printed.err.count("\n") == (code in (1, 2)), printed.err
         return code, printed.out + printed.err

@@ -24,6 +24,7 @@ class Pool(Generic[Http]):
         self._idle: list[Http] = []
         self.turns = semaphore_class(endpoint.max_connections or sys.maxsize)
         self.tasks: dict[asyncio.Task[None], Any] = {}  # an async client's, with their scopes
+        self.spare_workers: list[Any] = []  # a blocking client's idle threads
         # A caller's transport has its own pool, so one httpx client serves all requests.
         self._only: Http | None = None if endpoint.has_own_transport else endpoint.connect()
 

@@ -3,8 +3,10 @@
 import contextvars
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Mapping
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar, Unpack, cast
 
@@ -102,6 +104,9 @@ class Client(BaseClient[httpx.Client]):
     def close(self) -> None:
         """Close the connections and end the regions. Shared arrays stay readable."""
         _finished(self._close())
+        pool = self._pools.find(None)
+        while pool and pool.spare_workers:
+            pool.spare_workers.pop().join()
 
     def __enter__(self) -> Self:
         return self
@@ -127,23 +132,25 @@ class Client(BaseClient[httpx.Client]):
             except BaseException as error:
                 outcomes.put(error)
 
-        # Not an executor, which refuses work once the main thread has ended.
-        threads = [
-            threading.Thread(
-                target=contextvars.copy_context().run, args=[report], name="lrn-call", daemon=True
-            )
-            for _ in range(workers)
-        ]
+        # One worker is kept from call to call, since starting it is a fifth of a small call.
+        spare = self._pools.get(None).spare_workers
+        team = [spare.pop() if spare and _gets_signals() else _Worker() for _ in range(workers)]
         try:
-            for thread in threads:
-                thread.start()
-            for _ in threads:
+            for worker in team:
+                worker.jobs.put(partial(contextvars.copy_context().run, report))
+            for _ in team:
                 if error := outcomes.get():
                     raise error
+        except BaseException:
+            for worker in team:
+                worker.stop()
+            raise
         finally:
             await self._end(call)
-        for thread in threads:
-            thread.join()
+        if shield and _gets_signals() and not (spare or self._closed):
+            spare.append(team.pop())
+        for worker in team:
+            worker.join()
 
     @asynccontextmanager
     async def _turn(self, pool: Pool[httpx.Client], seconds: float | None) -> AsyncIterator[None]:
@@ -170,6 +177,29 @@ class Client(BaseClient[httpx.Client]):
 
     async def _disconnect(self, http: httpx.Client) -> None:
         http.close()
+
+
+class _Worker:
+    """A thread that runs jobs. An executor would refuse them once the main thread has ended."""
+
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.stop = partial(self.jobs.put, None)
+        weakref.finalize(self, self.stop)
+        self._thread = threading.Thread(
+            target=_run_jobs, args=[self.jobs], name="lrn-call", daemon=True
+        )
+        self._thread.start()
+
+    def join(self) -> None:
+        self.stop()
+        self._thread.join()
+
+
+def _run_jobs(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job  # it would keep the call's arrays alive
 
 
 def _gets_signals() -> bool:
