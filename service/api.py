@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from functools import cache, partial
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from service.core import logs
@@ -12,10 +13,11 @@ from service.core.engine import Engine
 from service.core.settings import Settings
 from service.spec.descriptor import LrnDescriptor, LrnGradDescriptor
 from service.version import __version__
-from service.web import lrn_bodies, lrn_openapi, openapi, ops_routes, region_routes, v2_routes
+from service.web import lrn_bodies, openapi, ops_routes, region_routes, v2_routes
 from service.web.connections.balancing import BalancingMiddleware
 from service.web.cors import CorsMiddleware
 from service.web.exchange import Exchange
+from service.web.lrn_openapi import binary_form, json_form, npy_form, validation
 from service.web.middleware import ServiceMiddleware
 from service.web.schemas import REQUEST_MODELS
 from service.web.transfer import transfer_of
@@ -30,26 +32,42 @@ _DESCRIPTION = (
 router = APIRouter(tags=["Operator"], generate_unique_id_function=lambda route: route.name)
 
 
-@router.post("/lrn", summary="Normalise a tensor", **lrn_openapi.operator(LrnDescriptor))
+# The body's form follows from its Content-Type at every path. The longer paths are there for
+# generated clients, which need one form for each operation.
+@router.post("/lrn/npy", **npy_form(LrnDescriptor, "lrn_npy"))
+@router.post("/lrn/binary", **binary_form(LrnDescriptor, "lrn_binary"))
+@router.post("/lrn", **json_form(LrnDescriptor, "Normalise a tensor"))
 async def lrn(http: Request) -> Response:
-    """The body is JSON, raw bytes or a .npy file, and the reply takes the same form."""
     return await lrn_bodies.operate(Exchange(http), LrnDescriptor)
 
 
-@router.post("/lrn/grad", summary="Compute the gradient", **lrn_openapi.operator(LrnGradDescriptor))
+@router.post("/lrn/grad/npy", **npy_form(LrnGradDescriptor, "lrn_grad_npy"))
+@router.post("/lrn/grad/binary", **binary_form(LrnGradDescriptor, "lrn_grad_binary"))
+@router.post("/lrn/grad", **json_form(LrnGradDescriptor, "Compute the gradient"))
 async def lrn_grad(http: Request) -> Response:
-    """As /lrn. Raw and .npy bodies hold input and then input_gradient."""
     return await lrn_bodies.operate(Exchange(http), LrnGradDescriptor)
 
 
-@router.post("/lrn/validate", summary="Check a descriptor", **lrn_openapi.validation())
+@router.post("/lrn/validate", summary="Check a descriptor", **validation())
 async def validate(http: Request) -> Response:
     """Returns the descriptor normalised, and the byte lengths that it implies."""
     return await lrn_bodies.validate(transfer_of(http.scope))
 
 
+@router.get("/openapi.json", include_in_schema=False)
+async def openapi_document(http: Request) -> Response:
+    """Under a host app, the mount's path is the only server. FastAPI's own route would add it."""
+    document, mount = http.app.openapi(), http.scope.get("root_path", "").rstrip("/")
+    return JSONResponse(document | {"servers": [{"url": mount}]} if mount else document)
+
+
 def create_app(settings: Settings | None = None) -> FastAPI:
-    """Choose and warm a back end, and return the app. By default, LRN_* variables configure it."""
+    """Choose and warm a back end, and return the app. By default, LRN_* variables configure it.
+
+    Example:
+        host = FastAPI()
+        host.mount("/lrn", create_app(Settings(backend="numba")))
+    """
     engine = Engine(settings or Settings())
     logs.announce(engine.settings)
     engine.warm_up()
@@ -57,6 +75,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
 
 
 def app_around(engine: Engine) -> FastAPI:
+    """Build the app for an engine that may still be warming up."""
     settings = engine.settings
 
     @asynccontextmanager
@@ -68,11 +87,10 @@ def app_around(engine: Engine) -> FastAPI:
         title="lrn-service",
         version=__version__,
         description=_DESCRIPTION,
-        servers=[{"url": settings.root_path}] if settings.root_path else None,
+        servers=[{"url": settings.root_path or "/"}],
         routes=router.routes,  # an included router would take longer to match, at every request
         lifespan=lifespan,
-        docs_url=None,
-        redoc_url=None,
+        openapi_url=None,  # this turns off FastAPI's own pages too
         redirect_slashes=False,
         exception_handlers={HTTPException: _leave_to_middleware},
     )
@@ -90,5 +108,5 @@ def app_around(engine: Engine) -> FastAPI:
 
 
 async def _leave_to_middleware(_: Request, error: Exception) -> Response:
-    """The router's 404 and 405 then get the same form as every other error."""
+    """Pass the router's 404 and 405 on, so that they take the same form as every other error."""
     raise error

@@ -33,11 +33,14 @@ from .tensor_descriptor import DirectMLModel, TensorDescriptor, unwrapped
 
 # What DxDispatch allows beside a dispatchable's type and desc. None of it changes the result.
 _DISPATCH_OPTIONS = ("bindings", "bindPoints", "executionFlags", "dmlCompileType")
-_DEFAULTS = Parameters._field_defaults
 _MAX_CACHED_BYTES = 2048
 _compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 Float = Annotated[float, BeforeValidator(finite_float32)]
+
+
+def _optional(name: str, description: str) -> Any:
+    return Field(Parameters._field_defaults[name], description=description)
 
 
 class Descriptor(DirectMLModel):
@@ -47,17 +50,21 @@ class Descriptor(DirectMLModel):
     tensor_names: ClassVar[tuple[str, ...]]  # the inputs, then the output
 
     input_tensor: TensorDescriptor
-    cross_channel: Annotated[bool, BeforeValidator(parse_bool)] = _DEFAULTS["cross_channel"]
-    local_size: Annotated[int, Field(ge=1, le=UINT_MAX), BeforeValidator(window_size)]
-    alpha: Float = _DEFAULTS["alpha"]
-    beta: Float = _DEFAULTS["beta"]
-    bias: Float = _DEFAULTS["bias"]
-    even_window: Annotated[EvenWindow, BeforeValidator(one_of(EvenWindow))] = _DEFAULTS[
-        "even_window"
-    ]
-    cross_channel_region: Annotated[Region, BeforeValidator(one_of(Region))] = _DEFAULTS[
-        "cross_channel_region"
-    ]
+    cross_channel: Annotated[bool, BeforeValidator(parse_bool)] = _optional(
+        "cross_channel", "True sums over channels. False sums a square over height and width."
+    )
+    local_size: Annotated[int, Field(ge=1, le=UINT_MAX), BeforeValidator(window_size)] = Field(
+        description="The window's length along each summed axis."
+    )
+    alpha: Float = _optional("alpha", "Scales the sum of squares, which LocalSize divides.")
+    beta: Float = _optional("beta", "The power to which the denominator is raised.")
+    bias: Float = _optional("bias", "Added to the scaled sum, before the power.")
+    even_window: Annotated[EvenWindow, BeforeValidator(one_of(EvenWindow))] = _optional(
+        "even_window", "Where an even window's extra element goes."
+    )
+    cross_channel_region: Annotated[Region, BeforeValidator(one_of(Region))] = _optional(
+        "cross_channel_region", "VOLUME sums a cube over channels, height and width."
+    )
 
     @model_validator(mode="before")
     @classmethod

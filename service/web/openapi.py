@@ -1,6 +1,7 @@
 """Pieces of the OpenAPI document that the routes share. Each route has its own text beside it."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from service.errors import SERVER_ERRORS
-from service.web.problems import title
+from service.web.problems import is_v2_path, title
 from service.wire import JSON, PROBLEM
 
 Json = dict[str, Any]
@@ -18,7 +19,6 @@ Json = dict[str, Any]
 TEXT: Json = {"type": "string"}
 COUNT: Json = {"type": "integer"}
 BYTES: Json = {"schema": {"type": "string", "format": "binary"}}
-COMPUTE_STATUSES = (400, 401, 408, 413, 415, 422, 503)
 EXAMPLE_VALUES = [1.0, 2.0, 4.0]
 EXAMPLE_SCALARS = {"LocalSize": 2, "Alpha": 1, "Beta": 1, "Bias": 0}
 
@@ -26,6 +26,11 @@ REPLY_HEADERS = {
     "LRN-Backend": "The back end that computed the reply: cuda, numba or numpy.",
     "Server-Timing": "Milliseconds in the queue, the upload and the computation.",
     "X-Request-ID": "The caller's, if it is short and plain, or else a new one.",
+}
+_PATH_PARAMETERS: dict[str, Json] = {
+    "model": {"description": "lrn or lrn_grad.", "example": "lrn"},
+    "version": {"description": "Always 1.", "example": "1"},
+    "name": {"description": "The name that the caller chose for the region."},
 }
 
 
@@ -46,15 +51,13 @@ def parameter(name: str, place: str, description: str, schema: Json = TEXT) -> J
     return {"name": name, "in": place, "description": description, "schema": schema}
 
 
-def request_body(schema: Json, examples: Json, *binary_types: str) -> Json:
+def request_body(schema: Json, examples: Json) -> Json:
     named = {name: {"value": value} for name, value in examples.items()}
-    content = {JSON: {"schema": schema, "examples": named}} | dict.fromkeys(binary_types, BYTES)
-    return {"required": True, "content": content}
+    return {"required": True, "content": {JSON: {"schema": schema, "examples": named}}}
 
 
-def result(schema: Json, *binary_types: str) -> dict[int | str, Json]:
+def result(content: Json) -> dict[int | str, Json]:
     headers = {name: {"description": text, "schema": TEXT} for name, text in REPLY_HEADERS.items()}
-    content = {JSON: {"schema": schema}} | dict.fromkeys(binary_types, BYTES)
     return {200: {"description": "The result.", "headers": headers, "content": content}}
 
 
@@ -73,7 +76,7 @@ def errors(*statuses: int, inference: bool = False) -> dict[int | str, Json]:
 
 
 def model_schemas(models: Iterable[type[BaseModel]]) -> Json:
-    """Defaults move into the descriptions: client generators make defaulted fields required."""
+    """The models' schemas, with defaults in words: generators make a defaulted field required."""
     _, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )
@@ -86,7 +89,7 @@ def model_schemas(models: Iterable[type[BaseModel]]) -> Json:
 
 
 def document(app: FastAPI, models: Iterable[type[BaseModel]]) -> Json:
-    """`models` are those that routes parse themselves, so that FastAPI does not know of them."""
+    """Build the document. FastAPI does not know `models`, because routes parse them themselves."""
     spec = get_openapi(
         title=app.title,
         version=app.version,
@@ -94,6 +97,9 @@ def document(app: FastAPI, models: Iterable[type[BaseModel]]) -> Json:
         routes=app.routes,
         servers=app.servers,
     )
+    for path, operations in spec["paths"].items():
+        for operation in operations.values():
+            _complete(operation, path)
     number = ref("Number")
     code = TEXT | {"enum": [error.code for error in SERVER_ERRORS]}
     spec["components"]["schemas"] |= model_schemas(models) | {
@@ -113,3 +119,12 @@ def document(app: FastAPI, models: Iterable[type[BaseModel]]) -> Json:
     spec["components"]["securitySchemes"] = {"apiKey": key}
     spec["security"] = [{}, {"apiKey": []}]
     return spec
+
+
+def _complete(operation: Json, path: str) -> None:
+    """Add what every route has: its path's parameters, and the limit on headers."""
+    for name in reversed(re.findall(r"{(\w+)}", path)):
+        described = {"name": name, "in": "path", "required": True, "schema": TEXT}
+        operation.setdefault("parameters", []).insert(0, described | _PATH_PARAMETERS[name])
+    too_large = errors(413, inference=is_v2_path(path))[413]
+    operation["responses"] = dict(sorted(({"413": too_large} | operation["responses"]).items()))

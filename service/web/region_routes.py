@@ -16,12 +16,13 @@ from service.web import openapi
 from service.web.body_reader import BodyReader
 from service.web.connections.peers import check_own_user
 from service.web.exchange import engine_of
-from service.web.openapi import TEXT, Json, errors
+from service.web.openapi import Json, errors
 from service.web.schemas import CudaRegistration, SystemRegistration
 from service.web.transfer import transfer_of
 
 EXTENSIONS = ("system_shared_memory", "cuda_shared_memory")
 _MAX_NAME_LENGTH = 256
+_ERRORS = errors(401, 403, 404, inference=True)
 
 
 async def allowed_regions(http: Request) -> Regions:
@@ -56,22 +57,20 @@ AllowedRegions = Annotated[Regions, Depends(allowed_regions)]
 router = APIRouter(prefix="/v2", tags=["Shared memory"])
 
 
-def _described(named: bool, model: type[BaseModel] | None = None, **example: Any) -> Json:
-    """Arguments for a route's decorator."""
-    extra: Json = {}
-    if named:
-        extra["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": TEXT}]
-    if model:
-        extra["requestBody"] = openapi.request_body(openapi.ref(model.__name__), {"a": example})
-    statuses = (400, 401, 403, 404, 408, 409, 413, 415, 503) if model else (401, 403, 404)
-    return {"responses": errors(*statuses, inference=True), "openapi_extra": extra}
+def _registration(model: type[BaseModel], **example: Any) -> Json:
+    """Arguments for the decorator of a route that registers a region."""
+    body = openapi.request_body(openapi.ref(model.__name__), {"a": example})
+    return {
+        "response_class": Response,
+        "responses": errors(400, 401, 403, 408, 409, 415, 503, inference=True),
+        "openapi_extra": {"requestBody": body},
+    }
 
 
 @router.post(
     "/systemsharedmemory/region/{name}/register",
     operation_id="register_system_region",
-    response_class=Response,
-    **_described(True, SystemRegistration, key="/tensors", byte_size=4096),
+    **_registration(SystemRegistration, key="/tensors", byte_size=4096),
 )
 async def register_system_region(regions: AllowedRegions, http: Request) -> None:
     """Name a range of a file in /dev/shm."""
@@ -83,9 +82,8 @@ async def register_system_region(regions: AllowedRegions, http: Request) -> None
 @router.post(
     "/cudasharedmemory/region/{name}/register",
     operation_id="register_cuda_region",
-    response_class=Response,
-    **_described(
-        True, CudaRegistration, raw_handle={"b64": "A" * 86 + "=="}, device_id=0, byte_size=4096
+    **_registration(
+        CudaRegistration, raw_handle={"b64": "A" * 86 + "=="}, device_id=0, byte_size=4096
     ),
 )
 async def register_cuda_region(regions: AllowedRegions, http: Request) -> None:
@@ -115,7 +113,7 @@ def _add_status_and_unregister(kind: str, named: bool) -> None:
     path = f"/{kind}sharedmemory" + ("/region/{name}" if named else "")
     subject, on_gpu = f"{kind}_region" + ("" if named else "s"), kind == "cuda"
 
-    @router.get(f"{path}/status", operation_id=f"{subject}_status", **_described(named))
+    @router.get(f"{path}/status", operation_id=f"{subject}_status", responses=_ERRORS)
     async def status(regions: AllowedRegions, http: Request) -> list[Json]:
         return regions.status(on_gpu, http.path_params.get("name"))
 
@@ -123,7 +121,7 @@ def _add_status_and_unregister(kind: str, named: bool) -> None:
         f"{path}/unregister",
         operation_id=f"unregister_{subject}",
         response_class=Response,
-        **_described(named),
+        responses=_ERRORS,
     )
     async def unregister(regions: AllowedRegions, http: Request) -> None:
         """Requests that are using the memory finish first. An unknown name is no error.

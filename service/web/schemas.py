@@ -11,6 +11,7 @@ from pydantic import (
     Field,
     StrictBool,
     StrictInt,
+    WithJsonSchema,
     model_validator,
 )
 
@@ -119,7 +120,7 @@ class InferInput(_Strict):
     shape: Annotated[list[StrictInt], Field(min_length=1, max_length=4)]
     datatype: Literal["FP32", "FP16"]
     parameters: InputParameters | None = None
-    data: Any = Field(
+    data: Annotated[Any, WithJsonSchema({"type": "array", "items": {}})] = Field(
         None, description="Numbers, flat or nested, unless the tensor is binary or shared."
     )
 

@@ -11,10 +11,11 @@ from service.version import __version__
 from service.web import openapi, ops_routes, region_routes, v2_bodies
 from service.web.exchange import Exchange, engine_of
 from service.web.openapi import COUNT, TEXT, Json, array_of, errors, object_of, parameter
-from service.wire import BINARY
+from service.wire import JSON
 
 _MODELS: dict[str, type[Descriptor]] = {"lrn": LrnDescriptor, "lrn_grad": LrnGradDescriptor}
 _VERSION = "1"
+_MODEL_PATHS = {"/models/{model}": "infer", "/models/{model}/versions/{version}": "infer_version"}
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
@@ -32,18 +33,14 @@ def _model_route(
     """Add a route twice, as the protocol has it: with a version, and without."""
 
     def add(endpoint: Callable[..., Any]) -> None:
-        path, parameters = "", []
-        for part, name, example in (("models", "model", "lrn"), ("versions", "version", _VERSION)):
-            path += f"/{part}/{{{name}}}"
-            described = {"name": name, "in": "path", "required": True, "schema": TEXT}
-            parameters.append(described | {"example": example})
+        for path, operation_id in _MODEL_PATHS.items():
             router.add_api_route(
                 path + suffix,
                 endpoint,
                 methods=[method],
-                operation_id=_INFER_IDS[name] if method == "POST" else None,
+                operation_id=operation_id if method == "POST" else None,
                 responses=responses or errors(401, 404, 503, inference=True),
-                openapi_extra=extra | {"parameters": parameters + extra.get("parameters", [])},
+                openapi_extra=extra,
             )
 
     return add
@@ -58,31 +55,29 @@ def _model(http: Request) -> tuple[str, type[Descriptor]]:
     return name, _MODELS[name]
 
 
-_INFER_IDS = {"model": "infer", "version": "infer_version"}
 _TENSOR = {"name": "input", "shape": [1, 3, 1, 1], "datatype": "FP32"}
 _EXAMPLE = {
     "parameters": openapi.EXAMPLE_SCALARS,
     "inputs": [_TENSOR | {"data": openapi.EXAMPLE_VALUES}],
 }
-_REPLY = object_of({"model_name": TEXT, "outputs": array_of({"type": "object"})})
+_OUTPUT = object_of(
+    {"name": TEXT, "datatype": TEXT, "shape": array_of(COUNT)},
+    {"data": array_of(openapi.ref("Number"))},
+)
+_REPLY = object_of(
+    {"model_name": TEXT, "model_version": TEXT, "outputs": array_of(_OUTPUT)}, {"id": TEXT}
+)
 
 
 @_model_route(
     "POST",
     "/infer",
-    openapi.result(_REPLY, BINARY)
+    openapi.result({JSON: {"schema": _REPLY}})
     | errors(400, 401, 403, 404, 408, 409, 413, 415, 503, inference=True),
     summary="Run the model lrn or lrn_grad",
-    requestBody=openapi.request_body(openapi.ref("InferRequest"), {"numbers": _EXAMPLE}, BINARY),
-    parameters=[
-        parameter(
-            "Inference-Header-Content-Length",
-            "header",
-            "The length of the JSON, where binary tensors follow it.",
-            COUNT | {"minimum": 1},
-        ),
-        parameter("LRN-Descriptor", "header", "More of the request's `parameters`, as JSON."),
-    ],
+    description="Triton's binary tensor extension works too, for clients that know it.",
+    requestBody=openapi.request_body(openapi.ref("InferRequest"), {"numbers": _EXAMPLE}),
+    parameters=[parameter("LRN-Descriptor", "header", "More of the `parameters`, as JSON.")],
 )
 async def infer(http: Request) -> Response:
     name, kind = _model(http)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests import requests
+from tests.samples import tensor
 from tests.servers import ROOT, running_server
 
 pytestmark = pytest.mark.peers
@@ -87,9 +89,28 @@ def test_try_it_out_succeeds_on_every_operation(server, page):
     page.goto(server.url + "/docs")
     operations = page.locator(".opblock")
     expect(operations).to_have_count(len(server.http.get("/openapi.json").json()["paths"]))
-    named_region = page.locator('[data-path*="{name}"]')  # those routes need a caller's memory
-    for operation in operations.filter(has_not=named_region).all():
+    # These need a caller's memory, or a file.
+    skipped = page.locator('[data-path*="{name}"], [data-path$="/binary"], [data-path$="/npy"]')
+    for operation in operations.filter(has_not=skipped).all():
         assert try_out(page, operation) == {200}
+
+
+@pytest.mark.parametrize("form", ["binary", "npy"])
+def test_try_it_out_with_a_file(server, page, form):
+    page.goto(server.url + "/docs")
+    operation = page.locator(f"#operations-Operator-lrn_{form}")
+    operation.locator(".opblock-summary-control").click()
+    operation.get_by_role("button", name="Try it out").click()
+    if form == "npy":
+        operation.locator('[data-param-name="Preset"] select').select_option("pytorch")
+        operation.locator('[data-param-name="arguments"] textarea').fill('{"size": 3}')
+    content = requests.encode(form, tensor((1, 3, 1, 1)))["content"]
+    file = {"name": "x", "mimeType": requests.BINARY, "buffer": content}
+    operation.locator("input[type=file]").set_input_files(file)
+    page.wait_for_timeout(500)  # the page takes typed text after a pause
+    with page.expect_response(lambda each: each.request.resource_type == "fetch") as reply:
+        operation.get_by_role("button", name="Execute").click()
+    assert reply.value.status == 200, reply.value.text()
 
 
 def test_the_docs_work_with_a_key_behind_a_prefix(page):

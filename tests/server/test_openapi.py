@@ -5,6 +5,8 @@ import sys
 import pytest
 
 from service.errors import SERVER_ERRORS
+from tests import oracle, requests
+from tests.samples import STRONG, tensor
 from tests.servers import ROOT
 
 DOCUMENT = json.loads((ROOT / "openapi" / "openapi.json").read_text())
@@ -12,10 +14,10 @@ EXAMPLES = [
     pytest.param(path, example["value"], id=f"{path} {name}")
     for path, operations in DOCUMENT["paths"].items()
     if "post" in operations and "sharedmemory" not in path  # those need the caller's memory
-    for name, example in operations["post"]["requestBody"]["content"]["application/json"][
-        "examples"
-    ].items()
+    for body in operations["post"]["requestBody"]["content"].values()
+    for name, example in body.get("examples", {}).items()
 ]
+OPERATIONS = [each for operations in DOCUMENT["paths"].values() for each in operations.values()]
 
 
 @pytest.fixture
@@ -34,7 +36,31 @@ def test_no_request_field_has_a_default_which_generators_would_make_required():
         fields = DOCUMENT["components"]["schemas"][name]["properties"]
         assert [field for field, schema in fields.items() if "default" in schema] == []
     beta = DOCUMENT["components"]["schemas"]["LrnDescriptor"]["properties"]["Beta"]
-    assert beta["description"] == "By default 0.75."
+    assert beta["description"].endswith(" By default 0.75.")
+
+
+def test_each_operation_has_one_form_so_that_generators_can_type_it():
+    for operation in OPERATIONS:
+        for body in (operation.get("requestBody", {}), *operation["responses"].values()):
+            assert len(body.get("content", {})) <= 1, operation["operationId"]
+
+
+def test_each_parameter_says_what_it_means():
+    for operation in OPERATIONS:
+        texts = [each["description"] for each in operation.get("parameters", [])]
+        assert len(set(texts)) == len(texts)
+        assert not any(text.startswith("By default") for text in texts)
+
+
+@pytest.mark.parametrize("form", ["binary", "npy"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_each_forms_own_path(server, form, count):
+    inputs = [tensor((1, 5, 2, 2), seed=seed) for seed in range(count)]
+    request = requests.encode(form, *inputs)
+    response = server.http.post(**request | {"url": f"{request['url']}/{form}"})
+    described = DOCUMENT["paths"][response.url.path]["post"]["responses"]["200"]["content"]
+    assert list(described) == [response.headers["Content-Type"]]
+    oracle.check(requests.decode(form, response, inputs[0]), inputs[0], 3, *inputs[1:], **STRONG)
 
 
 @pytest.mark.parametrize(("path", "body"), EXAMPLES)
