@@ -1,0 +1,30 @@
+"""What a type checker makes of the SDK's calls."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.servers import ROOT
+
+_PROGRAM = """
+from typing import Any, assert_type
+import numpy as np
+from numpy.typing import NDArray
+from service import AsyncClient, Client, presets
+
+async def use(x: NDArray[np.float16], client: Client, awaited: AsyncClient) -> None:
+    assert_type(client.lrn(x, 5, layout="NHWC"), NDArray[np.float16])
+    assert_type(client.lrn_grad(x, x, **presets.pytorch(5)), NDArray[np.float16])
+    assert_type(await awaited.lrn(x, 5, out=x), NDArray[np.float16])
+    assert_type(client.shared_array(4), NDArray[Any])
+"""
+
+
+@pytest.mark.slow
+def test_a_result_has_its_inputs_type():
+    pytest.importorskip("mypy")
+    checked = subprocess.run(
+        [sys.executable, "-m", "mypy", "-c", _PROGRAM], cwd=ROOT, capture_output=True, text=True
+    )
+    assert checked.returncode == 0, checked.stdout + checked.stderr
