@@ -55,7 +55,7 @@ FLAGS = {
     "check": "layer directml",
     "rewrite": "output to layer json",
     "compare": f"rtol atol output-layout plot json only {PARAMETERS}",
-    "identify": "layout output-layout json",
+    "identify": "size alpha beta bias layout output-layout descriptor rtol atol",
     "vectors": "only",
 }
 ROUTES = [
@@ -120,7 +120,7 @@ def test_flags(cli, command):
 
 
 def test_exit_codes(cli):
-    np.save("x.npy", [[[[0.1]], [[0.2]]]])
+    np.save("x.npy", np.full((1, 2, 1, 1), 0.1, "f4"))
     lines = {
         0: "run x.npy -o y.npy --local-size 3",
         1: "run missing.npy -o y.npy --local-size 3",

@@ -22,9 +22,9 @@ async def use(x: NDArray[np.float16], client: Client, awaited: AsyncClient) -> N
 
 
 @pytest.mark.slow
-def test_a_result_has_its_inputs_type():
+def test_a_result_has_its_inputs_type(tmp_path):
     pytest.importorskip("mypy")
-    checked = subprocess.run(
-        [sys.executable, "-m", "mypy", "-c", _PROGRAM], cwd=ROOT, capture_output=True, text=True
-    )
+    (program := tmp_path / "program.py").write_text(_PROGRAM)
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", program]
+    checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout + checked.stderr
