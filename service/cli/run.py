@@ -80,7 +80,7 @@ def execute(arguments: argparse.Namespace) -> int:
 def _check_output(name: str, descriptor: Path | None, sources: list[Path]) -> None:
     """Refuse an output that is named as another format, or that is a model or a checkpoint now."""
     target = check_output(name)
-    for each in (Path(name), target):
+    for each in (file_of(name), target):
         if each.name.lower().endswith(_OTHER_FORMATS):
             raise UsageError(
                 f"--output: the result is a .npy file or raw bytes, so do not name it {each}"

@@ -193,6 +193,7 @@ def test_an_output_named_as_another_format_is_refused(cli, name):
     ("line", "words"),
     [
         (f"x.npy --gradient dump.npz:g -o dump.npz {FLAGS}", "do not name it"),
+        (f"x.npy -o dump.npz:y {FLAGS}", "do not name it"),
         (f"x.npy -o model.ckpt {FLAGS}", "a checkpoint"),
         ("x.npy -o descriptor --descriptor descriptor", "which this command reads"),
         ("x.bin -o y.npy --descriptor descriptor", "raw bytes like the input"),
@@ -334,4 +335,6 @@ def test_a_bad_proxy_variable_is_named(cli, monkeypatch):
     monkeypatch.setenv("ALL_PROXY", "gopher://127.0.0.1:1")
     monkeypatch.setattr(socket, "create_connection", None)  # nothing may be sent anywhere
     np.save("x.npy", X)
-    assert "ALL_PROXY" in refusal(cli, f"run x.npy -o y.npy {FLAGS} --url http://lrn.invalid")
+    assert (
+        "ALL_PROXY" in refusal(cli, f"run x.npy -o y.npy {FLAGS} --url http://lrn.invalid").upper()
+    )
