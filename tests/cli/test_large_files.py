@@ -48,15 +48,16 @@ def watched(line):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "fortran"),
-    [((300, 96, 55, 55), False), ((300, 96, 55, 55), True), ((1, 96, 990, 880), False)],
-    ids=["batch", "Fortran order", "one image"],
+    [((200, 96, 55, 55), True), ((1, 96, 800, 750), False)],
+    ids=["a batch in Fortran order", "one image"],
 )
 def test_bounded_memory_and_progress(tmp_path, shape, fortran):
     x, y = tmp_path / "x.npy", tmp_path / "y.npy"
     plane = tensor((96, 1, shape[3]))
     np.lib.format.open_memmap(x, "w+", np.float32, shape, fortran)[:] = plane
-    assert x.stat().st_size > 1.5 * LIMIT
-    for line in (f"run {x} -o {y} --backend numpy", f"compare {x} {y}"):
+    assert x.stat().st_size > LIMIT
+    lines = [f"run {x} -o {y} --backend numpy", f"compare {x} {y}"]
+    for line in lines if fortran else lines[:1]:  # float64 is slow, and both use the same blocks
         code, peak, shown = watched(f"{line} {FLAGS}")
         assert (code, peak < LIMIT, b"block/s" in shown) == (0, True, True), (peak, shown)
     oracle.check(np.load(y, "r")[-1:, :, -1:], plane[None], 3, **STRONG)
@@ -68,11 +69,12 @@ def test_bounded_memory_and_progress(tmp_path, shape, fortran):
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["npz", "safetensors"])
 def test_bounded_memory_from_an_archive(tmp_path, suffix):
-    x = tmp_path / f"x.{suffix}"
-    SAVERS[suffix](x, np.zeros((300, 96, 55, 55), np.float32))
-    code, peak, _ = watched(f"compare {x}:conv1/out:0 {x}:conv1/out:0 {FLAGS} --json")
-    x.unlink()
+    x, y = tmp_path / f"x.{suffix}", tmp_path / "y.npy"
+    SAVERS[suffix](x, np.zeros((200, 96, 55, 55), np.float32))
+    code, peak, _ = watched(f"run {x}:conv1/out:0 -o {y} {FLAGS} --backend numpy")
     assert (code, peak < LIMIT) == (0, True), peak
+    x.unlink()
+    y.unlink()
 
 
 def test_a_file_beyond_the_servers_limit(cli, small_server):

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import struct
 import sys
 from pathlib import Path
 
@@ -76,6 +77,26 @@ def test_a_replaced_file_keeps_its_mode_owner_and_links():
     assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, *before[4:6])
     assert (old.read_bytes(), Path("link").is_symlink()) == (b"new", True)
     assert Path("fresh").stat().st_mode == Path("plain").stat().st_mode
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's access control lists")
+def test_a_replaced_file_keeps_its_access_list():
+    """Without the list, its mask would become the permissions of the file's group."""
+    # Tag, permissions and id, for the owner, one more user, the group, the mask and all others.
+    entries = [(1, 6, -1), (2, 6, os.getuid()), (4, 0, -1), (16, 6, -1), (32, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)
+    Path("a").touch()
+    try:
+        os.setxattr("a", "system.posix_acl_access", acl)
+    except OSError:
+        pytest.skip("this file system has no access control lists")
+    write("a")
+    assert os.getxattr("a", "system.posix_acl_access") == acl
+
+
+def test_a_full_disk_is_blamed_on_the_output():
+    with pytest.raises(OSError, match="No space: 'a'"):
+        write("a", error=OSError(errno.ENOSPC, "No space"))
 
 
 def test_a_folder_is_written_whole_and_changes_no_file(monkeypatch):
