@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 _MAX_LINKS = 40  # as in Linux
+_HIDDEN_PREFIX = ".lrn-"
 _ACL = "system.posix_acl_access"
 
 
@@ -50,27 +51,21 @@ def replacing(*paths: str | Path, keep: Sequence[str | Path] = ()) -> Iterator[l
     file that is open or mapped, so let go of those within the block.
     """
     targets = [check_output(path, keep) for path in paths]
-    with ExitStack() as stack:
-        files = []
-        for path, target in zip(paths, targets, strict=True):
-            with _blaming(path):
-                files.append(stack.enter_context(_unnamed_file(target.parent)))
-        with _blaming(paths[-1], only=(errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
-            yield files
-        for path, file, target in zip(paths, files, targets, strict=True):
-            with _blaming(path):
-                file.flush()
-                if target.exists():  # a power cut must not leave an empty file in its place
-                    os.fsync(file.fileno())
-        with _signals_deferred(), ExitStack() as cleanup:
-            staged = [_hidden_name(target.parent) for target in targets]
-            for path, file, target, hidden in zip(paths, files, targets, staged, strict=True):
-                cleanup.callback(hidden.unlink, missing_ok=True)
-                with _blaming(path), file:
-                    _give_name(file, hidden, target)
-            for path, target, hidden in zip(paths, targets, staged, strict=True):
-                with _blaming(path):
-                    hidden.replace(target)
+    with _blaming(paths[-1]), ExitStack() as stack:
+        files = [stack.enter_context(_unnamed_file(target.parent)) for target in targets]
+        yield files
+        for file, target in zip(files, targets, strict=True):
+            file.flush()
+            if target.exists():  # a power cut must not leave an empty file in its place
+                os.fsync(file.fileno())
+        stack.enter_context(_signals_deferred())
+        staged = [_hidden_name(target.parent) for target in targets]
+        for file, hidden, target in zip(files, staged, targets, strict=True):
+            stack.callback(hidden.unlink, missing_ok=True)
+            with file:
+                _give_name(file, hidden, target)
+        for hidden, target in zip(staged, targets, strict=True):
+            hidden.replace(target)
 
 
 def mapped_for_writing(file: BinaryIO, size: int) -> mmap.mmap:
@@ -131,7 +126,7 @@ def _is_open_descriptor(path: Path) -> bool:
 
 
 def _hidden_name(folder: Path) -> Path:
-    return folder / f".lrn-{secrets.token_hex(6)}.tmp"
+    return folder / f"{_HIDDEN_PREFIX}{secrets.token_hex(6)}.tmp"
 
 
 def _unnamed_file(folder: Path) -> BinaryIO:
@@ -198,12 +193,12 @@ def _signals_deferred() -> Iterator[None]:
 
 
 @contextmanager
-def _blaming(path: str | Path, only: Sequence[int] = ()) -> Iterator[None]:
+def _blaming(path: str | Path) -> Iterator[None]:
     """Make a system error name the user's path, and not a temporary file."""
     try:
         yield
     except OSError as error:
-        if not only or (error.errno in only and not error.filename):
+        if error.errno and (not error.filename or _HIDDEN_PREFIX in str(error.filename)):
             error.filename = str(path)
         raise
 

@@ -87,22 +87,22 @@ def _check_output(name: str, descriptor: Path | None, sources: list[Path]) -> No
             )
     if not target.exists():
         return
-    check_output(name, [each for each in sources if each.suffix.lower() in READERS])
-    if descriptor:
-        check_output(name, [descriptor, *_external_weights(descriptor)])
+    archives = [each for each in sources if each.suffix.lower() in READERS]
+    check_output(name, archives + (_model_files(descriptor) if descriptor else []))
     with suppress(PermissionError), target.open("rb") as file:
         if file.read(4) in _CHECKPOINT_STARTS:
             raise UsageError(f"--output: {name} is an archive or a checkpoint, not a tensor")
 
 
-def _external_weights(model: Path) -> list[Path]:
+def _model_files(model: Path) -> list[Path]:
+    """The file that --descriptor names, and any files that hold its weights."""
     if model.suffix.lower() != ".onnx":
-        return []
+        return [model]
     from service.analysis.models import graphs, weights
 
     check_model_file(model, ".onnx")
     with parsing(model, "a .onnx model"):
-        return list(weights.Weights(graphs.load(model), model).files)
+        return [model, *weights.Weights(graphs.load(model), model).files]
 
 
 def _write_result(
