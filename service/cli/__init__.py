@@ -86,7 +86,8 @@ def _execute(argv: list[str]) -> int:
     try:
         return int(arguments.execute(arguments))
     except UsageError as error:
-        command.error(str(error))
+        failed: _Parser = arguments.parser
+        failed.error(str(error))
 
 
 def _not_empty(text: str) -> str:

@@ -12,7 +12,7 @@ from service.cli.terminal import UsageError, argparse_type
 from service.errors import InvalidTensorError
 from service.spec.arrays import Array, order_of_strides
 from service.spec.descriptor import Descriptor
-from service.spec.layouts import NCHW, Layout, in_nchw_order, without_depth
+from service.spec.layouts import NCHW, Layout, from_nchw, in_nchw_order, without_depth
 from service.spec.parameters import OPTION_RULES, Parameters, from_arguments, scalar, window_size
 
 TENSOR_HELP = ".npy, .npz, .pt, .safetensors, .pb or raw bytes; FILE:NAME picks one of several"
@@ -133,7 +133,8 @@ def from_files(
         check_against(operator, first, layout)
         descriptor = descriptor if operator.layer is None else None
     if gradient:
-        second = read_tensor(gradient, descriptor.tensors[-2] if descriptor else None, first.array)
+        like = from_nchw(inputs[0], layout) if first.is_raw else first.array
+        second = read_tensor(gradient, descriptor.tensors[-2] if descriptor else None, like)
         inputs.append(second.nchw(layout))
         check_sizes(second.name, inputs[1], inputs[0].shape, "the input")
     return Workload(parameters, layout, first, inputs, descriptor)

@@ -87,7 +87,9 @@ def test_a_layout_orders_raw_bytes(cli, strides):
     assert cli(f"run x.bin -o y.bin {flags} {QUICKLY}") == (0, "")
     result = np.fromfile("y.bin", np.float32).reshape(3, 4, 5, 6).transpose(0, 3, 1, 2)
     oracle.check(result, X, 3, g, **STRONG)
-    assert cli(f"compare x.bin y.bin {flags}")[0] == 0
+    np.save("flat.npy", np.fromfile("g.bin", np.float32))
+    for gradient in ("g.bin", "flat.npy"):
+        assert cli(f"compare x.bin y.bin {flags} --gradient {gradient}")[0] == 0
 
 
 def test_a_layout_that_raw_bytes_cannot_have_is_refused(cli):
