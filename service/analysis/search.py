@@ -116,18 +116,25 @@ def _fit(
     progress: Progress,
 ) -> list[Candidate]:
     """Return the few conventions that best fit a sample of the elements, with their parameters."""
-    fitted = []
     with np.errstate(all="ignore"):
-        promising = _promising(x, y, layouts, beliefs, tolerance.tiny)
-        for done, (convention, scale, samples) in enumerate(promising, 1):
-            progress(done, len(promising))
-            good = samples.without_outliers(scale, beliefs.beta, beliefs.bias, tolerance.rtol)
-            fit = good.roundest(convention.window, scale, beliefs.beta, beliefs.bias)
-            parameters = convention.parameters(fit.scale, fit.beta, fit.bias)
-            if max(abs(parameters.alpha), abs(parameters.bias)) < _FLOAT32_MAX:
-                settled = beliefs.beta is not None or good.settles_beta(fit, scale, beliefs.bias)
-                misses = int((samples.errors(fit) > tolerance.rtol).sum())
-                fitted.append(Candidate(convention, parameters, misses, fit.residual, settled))
+        promising = _promising(x, y, layouts, beliefs, tolerance)
+        # Outliers are dropped only as a last resort: a few large values may be all the evidence.
+        for trimming in (False, True):
+            fitted = []
+            for done, (convention, scale, samples) in enumerate(promising, 1):
+                progress(done, len(promising))
+                known = (scale, beliefs.beta, beliefs.bias)
+                good = samples.without_outliers(*known, tolerance.rtol) if trimming else samples
+                fit = good.roundest(convention.window, *known)
+                parameters = convention.parameters(fit.scale, fit.beta, fit.bias)
+                if max(abs(parameters.alpha), abs(parameters.bias)) < _FLOAT32_MAX:
+                    settled = beliefs.beta is not None or good.settles_beta(
+                        fit, scale, beliefs.bias
+                    )
+                    misses = int((samples.errors(fit) > tolerance.rtol).sum())
+                    fitted.append(Candidate(convention, parameters, misses, fit.residual, settled))
+            if any(not each.mismatches for each in fitted):
+                break
     # Residuals that differ only by noise count as equal, which keeps the plainest first.
     _, best = min(((each.mismatches, each.error) for each in fitted), default=(0, 0))
     fitted.sort(key=lambda each: (each.mismatches, max(each.error, 1.5 * best + 1e-8)))
@@ -135,14 +142,14 @@ def _fit(
 
 
 def _promising(
-    x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tiny: float
+    x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tolerance: Tolerance
 ) -> list[tuple[Convention, float | None, Samples]]:
     """Return the conventions that are worth a fit, with any known scale and their samples."""
     box, inner = _sample(x.shape, layouts, beliefs.size or LARGEST_SEARCHED_SIZE)
     x, y = (blocks.read(each[box], np.float64) for each in (x, y))
     log_ratios = np.full(x.shape, np.nan)
     log_ratios[inner] = np.log(x[inner] / y[inner])
-    usable = np.flatnonzero(np.isfinite(log_ratios) & (np.abs(y) >= tiny))
+    usable = np.flatnonzero(np.isfinite(log_ratios) & (np.abs(y) >= tolerance.tiny))
     if not len(usable):
         return []
     generator = np.random.default_rng(0)
@@ -161,7 +168,7 @@ def _promising(
             by_reach[key] = Samples(table(convention.layout)(reach), log_ratios[points])
         distinct.setdefault((key, convention.window, scale), (convention, scale, by_reach[key]))
     scatters = sorted(each.scatter for each in by_reach.values())[:_FINALISTS]
-    limit = max(scatters[-1], 2 * scatters[0])
+    limit = max(scatters[-1], 2 * scatters[0], tolerance.eps)
     return [each for each in distinct.values() if each[-1].scatter <= limit]
 
 

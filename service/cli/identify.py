@@ -82,24 +82,25 @@ def execute(arguments: argparse.Namespace) -> int:
     tolerance = Tolerance.of([x, y], arguments.rtol, arguments.atol)
     finding = _search(pairings, beliefs, tolerance)
     if not finding.verdict.ranked:
-        print("Nothing can be fitted: no output is a normal number with its input's sign.")
+        print_lines("Nothing can be fitted: no output is a normal number with its input's sign.")
         if not x.any() and not y.any():
             return CANNOT_TELL
     else:
         _print_ranking(finding.verdict, x.size)
         if finding.verdict.matches:
             return _print_matches(finding)
-        print(f"Nothing fits: no convention is within {tolerance.rtol:g} of every element.")
+        print_lines(f"Nothing fits: no convention is within {tolerance.rtol:g} of every element.")
         free = finding if beliefs == Beliefs() else _search(pairings, Beliefs(), tolerance)
         if free.verdict.matches:
-            print(
-                f"\nWithout your values, this fits: {free.verdict.matches[0].convention.describe()}"
+            print_lines(
+                "",
+                f"Without your values, this fits: {free.verdict.matches[0].convention.describe()}",
             )
             _print_descriptor(free)
             return MISMATCH
         if (best := finding.verdict.ranked[0]).mismatches < x.size / 2:
             flags = reports.as_flags(best.convention, best.parameters)
-            print(f"The first fits all but {best.mismatches:,} of {x.size:,}, with {flags}")
+            print_lines(f"The first fits all but {best.mismatches:,} of {x.size:,}, with {flags}")
     print_lines(*reports.rounding_hint(y, tolerance), _compare_advice(arguments))
     return MISMATCH
 
@@ -180,24 +181,26 @@ def _search(pairings: list[_Pairing], beliefs: Beliefs, tolerance: Tolerance) ->
 
 
 def _print_ranking(verdict: Verdict, elements: int) -> None:
-    print(f"{'error':>8}  {'fits':>6}  convention")
+    print_lines(f"{'error':>8}  {'fits':>6}  convention")
     for each in verdict.ranked[: max(_SHOWN, len(verdict.matches))]:
         share = (elements - each.mismatches) * 1000 // elements / 1000  # 100% only if all do
-        print(f"{each.error:8.1e}  {share:6.1%}  {reports.with_frameworks(each.convention)}")
-    print()
+        print_lines(f"{each.error:8.1e}  {share:6.1%}  {reports.with_frameworks(each.convention)}")
+    print_lines("")
 
 
 def _print_matches(finding: _Finding) -> int:
     best, *rivals = finding.verdict.matches
     if rivals:
-        print(
+        print_lines(
             f"The data cannot tell the first {len(rivals) + 1} apart. Try larger values, "
             "axes longer than the window, or give more of --size, --alpha, --beta and --bias."
         )
     elif not best.beta_settled:
-        print("The data cannot tell Alpha and Beta apart. Give one of them, or try larger values.")
+        print_lines(
+            "The data cannot tell Alpha and Beta apart. Give one of them, or try larger values."
+        )
     settled = best.beta_settled and not rivals
-    print(f"{'Match' if settled else 'One that fits'}: {best.convention.describe()}")
+    print_lines(f"{'Match' if settled else 'One that fits'}: {best.convention.describe()}")
     _print_descriptor(finding)
     return 0 if settled else CANNOT_TELL
 
@@ -206,7 +209,7 @@ def _print_descriptor(finding: _Finding) -> None:
     (x, y, _, layouts), best = finding.pairing, finding.verdict.matches[0]
     source = best.convention.layout
     if layouts[source] != source:
-        print(f"The output's axes are {layouts[source]}.")
+        print_lines(f"The output's axes are {layouts[source]}.")
     sizes = x.nchw(source).shape
     common = {
         "DataType": "FLOAT16" if x.array.dtype.name == "float16" else "FLOAT32",

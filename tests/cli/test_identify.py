@@ -113,6 +113,13 @@ def test_bad_elements_do_not_hide_the_convention(cli, count, factor):
     assert f"all but {count} of 2,160, with --size 5 --alpha 0.3 --beta 0.6 --bias 2\n" in text
 
 
+def test_one_large_value_among_faint_ones_is_no_outlier(cli):
+    x = tensor((1, 12, 20, 20), scale=1e-3)
+    x[0, 5, 4, 4] = 300
+    code, text, found = identify(cli, x, oracle.lrn(x, 3), "--size 3 --beta 0.75 --layout NCHW")
+    assert (code, found and found["Alpha"]) == (0, 1e-4), text
+
+
 @pytest.mark.parametrize(("size", "code"), [(21, 0), (22, 3), (99, 0)])
 def test_without_a_size_it_tries_up_to_21_and_the_whole_axis(cli, size, code):
     x = tensor((1, 40, 4, 5))
