@@ -127,10 +127,11 @@ def test_without_a_size_it_tries_up_to_21_and_the_whole_axis(cli, size, code):
 
 
 def test_a_descriptor_must_fit_the_input(cli):
-    y = oracle.lrn(SMALL, 3, alpha=0.5)
-    for sizes, code in (([2, 12, 9, 10], 0), ([2, 10, 12, 9], 3), ([2, 12, 9, 11], 1)):
+    x = tensor((1, 4, 2, 3))
+    y = oracle.lrn(x, 3, alpha=0.5)
+    for sizes, code in (([1, 4, 2, 3], 0), ([1, 3, 4, 2], 3), ([1, 4, 2, 5], 1)):
         Path("d.json").write_text(json.dumps({"InputTensor": {"Sizes": sizes}, "LocalSize": 9}))
-        assert identify(cli, SMALL, y, "--descriptor d.json --size 3")[0] == code
+        assert identify(cli, x, y, "--descriptor d.json")[0] == code
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows allows no control character in a name")
