@@ -8,7 +8,7 @@ from service.kernels.plan import axis_reach
 from service.spec.layouts import Layout
 from service.spec.parameters import UINT_MAX, EvenWindow, Parameters
 
-LARGEST_SEARCHED_SIZE = 21
+MAX_SEARCHED_SIZE = 21
 # The layouts that are tried for an array of each rank, when the user names none.
 USUAL_LAYOUTS = {1: ("C",), 2: ("NC", "CW"), 3: ("CHW", "HWC", "NCW"), 4: ("NCHW", "NHWC")}
 _SUMMED_AXES = {"channels": 1, "spatial": 2, "volume": 3}
@@ -35,7 +35,7 @@ class Convention(NamedTuple):
         return Parameters(self.window, alpha, beta, bias, across, self.side, region)  # type: ignore[arg-type]
 
     def reach(self, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
-        """Elements behind and ahead on each NCHW axis, as far as the tensor has them."""
+        """Return the elements behind and ahead on each NCHW axis, as far as the tensor goes."""
         parameters = self.parameters(scale=0, beta=0, bias=0)  # only its window matters
         return tuple(axis_reach(parameters, axis, length) for axis, length in enumerate(shape))
 
@@ -46,17 +46,15 @@ class Convention(NamedTuple):
         return f"{self.layout}, {self.region}, {window}{_READINGS[self.reading]}{side}{divisor}"
 
     def frameworks(self) -> list[str]:
-        """The frameworks that compute this from the user's numbers."""
+        """Name the frameworks that compute this from the user's numbers."""
         size = _nominal_size(self.window, self.reading)
         odd, across = size % 2 == 1, self.region == "channels"
         if self.reading == "extended":
             divisors = {"Chainer on a CPU": 1, "ncnn": size} if across else {}
             return [name for name, each in divisors.items() if self.divisor in (None, each)]
-        by_size = self.reading != "radius" and self.divisor in (None, size)
-        by_count = self.reading != "radius" and self.divisor in (
-            None,
-            size ** _SUMMED_AXES[self.region],
-        )
+        is_radius, count = self.reading == "radius", size ** _SUMMED_AXES[self.region]
+        by_size = not is_radius and self.divisor in (None, size)
+        by_count = not is_radius and self.divisor in (None, count)
         whole = self.reading == "size"
         ahead = whole and self.side == "AHEAD"
         centred = self.window % 2 == 1
@@ -76,25 +74,23 @@ class Convention(NamedTuple):
 def conventions(
     size: int | None, alpha_known: bool, layouts: Sequence[Layout]
 ) -> Iterator[Convention]:
-    """The plainest readings come first."""
+    """Yield every convention that fits what the user knows, the plainest first."""
     for layout, region in product(layouts, _SUMMED_AXES):
         for window, reading in _windows(size, alpha_known):
             base = _nominal_size(window, reading)
-            divisors = dict.fromkeys(
-                [base, base ** _SUMMED_AXES[region], 1] if alpha_known else [None]
-            )
+            divisors = dict.fromkeys([base, base ** _SUMMED_AXES[region], 1])
             sides = get_args(EvenWindow)[: 2 - window % 2]
-            for side, divisor in product(sides, divisors):
+            for side, divisor in product(sides, divisors if alpha_known else [None]):
                 yield Convention(layout, region, window, side, reading, divisor)
 
 
 def _nominal_size(window: int, reading: str) -> int:
-    """The size that a framework which reads it this way divides alpha by."""
+    """Return the size before it was made odd. Frameworks divide alpha by this one."""
     return window + {"trimmed": 1, "extended": -1}.get(reading, 0)
 
 
 def _windows(size: int | None, alpha_known: bool) -> Iterator[tuple[int, str]]:
-    sizes = [size] if size else range(1, LARGEST_SEARCHED_SIZE + 1)
+    sizes = [size] if size else range(1, MAX_SEARCHED_SIZE + 1)
     yield from ((each, "size") for each in sizes)
     if size or alpha_known:  # otherwise these are the plain odd windows again
         for each in (each for each in sizes if each % 2 == 0):

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +10,7 @@ from service.analysis.comparison import Case, type_info
 from service.analysis.reference import Flaws
 from service.spec.arrays import Array
 
-
-class Fault(NamedTuple):
-    description: str
-    variant: Case
+Fault = tuple[str, Case]  # its description, and the case as a kernel with that fault sees it
 
 
 def causes(faults: Iterable[Fault], suspect: Sequence[int] = (0, 0, 0, 0)) -> Iterator[str]:
@@ -29,9 +25,7 @@ def arithmetic_faults(case: Case) -> Iterator[Fault]:
     alphas = {given.alpha, given.alpha * given.local_size ** (len(given.windowed_axes) - 1)}
     for alpha, count in product(alphas, ("neighbours", "own")):
         variant = case._replace(parameters=given._replace(alpha=alpha), flaws=Flaws(count))
-        yield Fault(
-            "a divisor that shrinks at the edges, where a window has fewer elements", variant
-        )
+        yield "a divisor that shrinks at the edges, where a window has fewer elements", variant
 
     largest, tiny = float(type_info(dtype.name).max), float(type_info(dtype.name).tiny)
     for verb, store in (
@@ -40,7 +34,7 @@ def arithmetic_faults(case: Case) -> Iterator[Fault]:
         ("underflow", lambda values: np.where(values < tiny, 0, values)),
     ):
         for flaws in (Flaws(store_square=store), Flaws(store_square=store, store_sum=store)):
-            yield Fault(f"squares that {verb} {dtype.name.upper()}", case._replace(flaws=flaws))
+            yield f"squares that {verb} {dtype.name.upper()}", case._replace(flaws=flaws)
 
 
 def stride_faults(
@@ -48,14 +42,14 @@ def stride_faults(
 ) -> Iterator[Fault]:
     """Yield the ways to misread a buffer. The arrays are the case's buffers, taken as packed."""
     both = case._replace(inputs=packed_inputs, output=packed_output)
-    yield Fault("ignored strides: the tensors are taken as packed N, C, H, W", both)
-    yield Fault("ignored strides of the inputs", case._replace(inputs=packed_inputs))
-    yield Fault("ignored strides of the output", case._replace(output=packed_output))
+    yield "ignored strides: the tensors are taken as packed N, C, H, W", both
+    yield "ignored strides of the inputs", case._replace(inputs=packed_inputs)
+    yield "ignored strides of the output", case._replace(output=packed_output)
     n, c, h, w = case.output.shape
     *inputs, output = (
         each.reshape(n, h, w, c).transpose(0, 3, 1, 2) for each in (*packed_inputs, packed_output)
     )
-    yield Fault("tensors that are taken as N, H, W, C", case._replace(inputs=inputs, output=output))
+    yield "tensors that are taken as N, H, W, C", case._replace(inputs=inputs, output=output)
 
 
 def convention_causes(case: Case, suspect: Sequence[int]) -> list[str]:

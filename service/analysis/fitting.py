@@ -1,6 +1,6 @@
 """Fits (input / output) = (bias + scale * sum)^beta, for whichever of the three are unknown."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -71,32 +71,26 @@ class Samples:
         """Fit for one beta, by least squares on the relative error of bias + scale * sum."""
         weights = np.exp(-self.log_ratios / beta) if beta else np.ones_like(self.sums)
         values, columns = [scale, bias], [self.sums * weights, weights]
-        target = 1 - sum(
-            (value or 0) * column for value, column in zip(values, columns, strict=True)
-        )
+        target = 1 - (scale or 0) * columns[0] - (bias or 0) * columns[1]
         free = [at for at, value in enumerate(values) if value is None]
         norms = np.array([np.linalg.norm(columns[at]) or 1 for at in free])
-        if free and np.isfinite(norms).all():
+        if free and np.isfinite(norms).all() and np.isfinite(target).all():
             matrix = np.stack([columns[at] for at in free], axis=1) / norms
-            if np.isfinite(target).all():
-                for at, value in zip(free, np.linalg.lstsq(matrix, target)[0] / norms, strict=True):
-                    values[at] = float(value)
+            for at, value in zip(free, np.linalg.lstsq(matrix, target)[0] / norms, strict=True):
+                values[at] = float(value)
         fit = Fit(0, values[0] or 0.0, beta, values[1] or 0.0)
         return fit._replace(residual=float(np.sqrt(np.mean(self.errors(fit) ** 2))))
 
     def best(self, scale: float | None, beta: float | None, bias: float | None) -> Fit:
         if beta is not None:
             return self.linear(scale, beta, bias)
-        betas = _BETAS
-        fits = [self.linear(scale, each, bias) for each in betas]
+        fits = [self.linear(scale, each, bias) for each in _BETAS]
         for _ in range(24):  # halve the bracket round the best
             at = int(np.argmin([fit.residual for fit in fits]))
             fits = fits[max(at - 1, 0) : at + 2]
             middles = [(low.beta + high.beta) / 2 for low, high in pairwise(fits)]
-            fits = sorted(
-                [*fits, *(self.linear(scale, each, bias) for each in middles)],
-                key=lambda fit: fit.beta,
-            )
+            fits += [self.linear(scale, each, bias) for each in middles]
+            fits.sort(key=lambda fit: fit.beta)
         return min(fits)
 
     def roundest(
@@ -106,20 +100,19 @@ class Samples:
         fit = self.best(scale, beta, bias)
         allowed = _as_good_as(fit)
 
-        def first(values: Iterable[float], refit: Callable[[float], Fit]) -> Fit:
-            return next((each for each in map(refit, values) if each.residual <= allowed), fit)
+        def first(fits: Iterable[Fit]) -> Fit:
+            return next((each for each in fits if each.residual <= allowed), fit)
 
         if beta is None:
-            fit = first(
-                [*_USUAL_BETAS, *_roundings(fit.beta)], lambda each: self.linear(scale, each, bias)
-            )
+            betas = [*_USUAL_BETAS, *_roundings(fit.beta)]
+            fit = first(self.linear(scale, each, bias) for each in betas)
         if bias is None:
             fit = first(
-                [1.0, 0.0, *_roundings(fit.bias)], lambda each: self.linear(scale, fit.beta, each)
+                self.linear(scale, fit.beta, each) for each in [1.0, 0.0, *_roundings(fit.bias)]
             )
         if scale is None:
             scales = [alpha / window for alpha in _roundings(fit.scale * window)]
-            fit = first(scales, lambda each: self.linear(each, fit.beta, fit.bias))
+            fit = first(self.linear(each, fit.beta, fit.bias) for each in scales)
         return fit._replace(beta=float(fit.beta))
 
     def settles_beta(self, fit: Fit, scale: float | None, bias: float | None) -> bool:
@@ -129,7 +122,7 @@ class Samples:
 
 
 def _as_good_as(fit: Fit) -> float:
-    """The largest residual that differs from the fit's only by noise and float32's rounding."""
+    """Return the largest residual that differs from the fit's only by noise and rounding."""
     return 1.3 * fit.residual + 1e-7
 
 

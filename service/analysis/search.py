@@ -10,22 +10,16 @@ import numpy as np
 
 from service.analysis import blocks
 from service.analysis.comparison import Case, Progress, Tolerance
-from service.analysis.conventions import (
-    LARGEST_SEARCHED_SIZE,
-    USUAL_LAYOUTS,
-    Convention,
-    conventions,
-)
+from service.analysis.conventions import MAX_SEARCHED_SIZE, USUAL_LAYOUTS, Convention, conventions
 from service.analysis.fitting import Samples
 from service.spec.arrays import Array
 from service.spec.layouts import NCHW, Layout, as_nchw, from_nchw, in_nchw_order, without_depth
-from service.spec.parameters import Parameters
+from service.spec.parameters import FLOAT32_OVERFLOW, Parameters
 
 _SAMPLE_ELEMENTS = 1 << 19
 _SAMPLE_POINTS = 1500
 _FINALISTS = 8  # how many conventions are compared with every element
 _LARGEST_IMAGE = 1 << 21  # a fit takes about 100 bytes an element, so larger images are cropped
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Beliefs(NamedTuple):
@@ -127,7 +121,7 @@ def _fit(
                 good = samples.without_outliers(*known, tolerance.rtol) if trimming else samples
                 fit = good.roundest(convention.window, *known)
                 parameters = convention.parameters(fit.scale, fit.beta, fit.bias)
-                if max(abs(parameters.alpha), abs(parameters.bias)) < _FLOAT32_MAX:
+                if max(abs(parameters.alpha), abs(parameters.bias)) < FLOAT32_OVERFLOW:
                     settled = beliefs.beta is not None or good.settles_beta(
                         fit, scale, beliefs.bias
                     )
@@ -145,7 +139,7 @@ def _promising(
     x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tolerance: Tolerance
 ) -> list[tuple[Convention, float | None, Samples]]:
     """Return the conventions that are worth a fit, with any known scale and their samples."""
-    box, inner = _sample(x.shape, layouts, beliefs.size or LARGEST_SEARCHED_SIZE)
+    box, inner = _sample(x.shape, layouts, beliefs.size or MAX_SEARCHED_SIZE)
     x, y = (blocks.read(each[box], np.float64) for each in (x, y))
     log_ratios = np.full(x.shape, np.nan)
     log_ratios[inner] = np.log(x[inner] / y[inner])

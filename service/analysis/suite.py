@@ -23,10 +23,6 @@ OUTPUT_FILES = ("output.npy", "output.bin")
 Values = Callable[[Array, bool], Array]
 
 
-def _as_drawn(x: Array, half: bool) -> Array:
-    return x
-
-
 def _after_relu(x: Array, half: bool) -> Array:
     return np.maximum(20 * x, 0)
 
@@ -56,7 +52,7 @@ class Recipe(NamedTuple):
     parameters: Parameters
     # Every element count is even: DxDispatch would write FLOAT16's padding into output.npy.
     shape: tuple[int, ...] = (2, 13, 5, 7)
-    values: Values = _as_drawn
+    values: Values | None = None
     # Of the input, the input gradient and the output. None is packed N, C, H, W.
     strides: tuple[tuple[int, ...] | None, ...] = (None, None, None)
 
@@ -124,9 +120,9 @@ def suite(names: Iterable[str], seed: int) -> dict[str, bytes]:
         # Seeded by name, so that adding a case changes no other.
         generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
         x, g = generator.standard_normal((2, *recipe.shape))
-        drawn = [recipe.values(3 * x, data_type is DataType.FLOAT16), g]
+        x = recipe.values(3 * x, data_type is DataType.FLOAT16) if recipe.values else 3 * x
         inputs = []
-        for (stem, tensor), values in zip(descriptor.inputs.items(), drawn, strict=False):
+        for (stem, tensor), values in zip(descriptor.inputs.items(), (x, g), strict=False):
             inputs.append(_add_tensor(files, f"{name}/{stem}", tensor, values))
         expected, _ = reference.evaluate(inputs, descriptor.parameters)
         _add_tensor(files, f"{name}/expected", descriptor.output, expected)
@@ -172,7 +168,7 @@ def _dxdispatch_model(descriptors: dict[str, Descriptor]) -> dict[str, Any]:
     for name, descriptor in descriptors.items():
         suffix = "bin" if has_strides(descriptor) else "npy"
         *sources, target = (f"{name}/{each}.{suffix}" for each in (*descriptor.inputs, "output"))
-        output = descriptor.output
+        output, sizes = descriptor.output, descriptor.output.sizes
         initial: dict[str, Any] = {path: {"sourcePath": path} for path in sources}
         initial[target] = {"valueCount": output.length // output.dtype.itemsize, "value": 0}
         for path, values in initial.items():
@@ -182,12 +178,7 @@ def _dxdispatch_model(descriptors: dict[str, Descriptor]) -> dict[str, Any]:
         bindings = dict(zip(descriptor.tensor_names, [*sources, target], strict=True))
         commands += [
             {"type": "dispatch", "dispatchable": name, "bindings": bindings},
-            {
-                "type": "writeFile",
-                "resource": target,
-                "targetPath": target,
-                "dimensions": output.sizes,
-            },
+            {"type": "writeFile", "resource": target, "targetPath": target, "dimensions": sizes},
         ]
     return {"resources": resources, "dispatchables": dispatchables, "commands": commands}
 

@@ -69,7 +69,7 @@ def _compare_files(arguments: argparse.Namespace) -> int:
         progress_bar("block") as report,
     ):
         case.check_range()
-        comparison = case.compare(report, with_maps=arguments.plot is not None)
+        comparison = case.compare(report, with_maps=bool(arguments.plot))
         rivals = [] if comparison.mismatches else case.rivals(report)
     if arguments.json:
         print_json(reports.as_json(comparison) | ({"cannot_tell": rivals} if rivals else {}))

@@ -26,10 +26,7 @@ def add_tolerance_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = ", ".join(f"{value:g} in {name}" for name, value in DEFAULT_RTOL.items())
     for flag, description in (
         ("--rtol", f"the relative tolerance (default {defaults})"),
-        (
-            "--atol",
-            "an absolute tolerance, added to it (default: float32's smallest normal number)",
-        ),
+        ("--atol", "an absolute one, added to it (default: float32's smallest normal number)"),
     ):
         parser.add_argument(flag, type=argparse_type(_not_negative), metavar="X", help=description)
 

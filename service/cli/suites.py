@@ -148,7 +148,7 @@ def _judge_output(
             causes = _stride_causes(path, descriptor, case._replace(output=packed))
         return _unreadable(error, causes)
 
-    comparison = case.compare(with_maps=arguments.plot is not None)
+    comparison = case.compare(with_maps=bool(arguments.plot))
     result = reports.as_json(comparison) | {"output": path.name}
     outcome = Outcome("passed", result, [], comparison=comparison if comparison.maps else None)
     if not comparison.mismatches:
