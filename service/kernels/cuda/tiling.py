@@ -9,11 +9,20 @@ from service.kernels.cuda.variants import Variant
 _SECTOR_BYTES = 32
 # The depth is cut until there are this many threads: about what a large GPU runs at once.
 _ENOUGH_THREADS = 1 << 18
-# The figures below were fitted to timings of random shapes on an H200.
-# A store that covers part of a sector costs as much as the work on this many elements.
-_SPLIT_SECTOR_COST = 9
-# Large blocks wait longer at their barriers.
-_THREAD_COST = {512: 1.05, 1024: 1.3}
+
+
+class _Costs(NamedTuple):
+    """What a tile's row costs beside its elements, as a number of elements."""
+
+    split_sector: float  # where its stores cover part of a sector
+    odd_length: float  # where it is no multiple of 8, so that its accesses start anywhere
+    by_threads: dict[int, float]  # a factor: large blocks wait longer at their barriers
+
+
+# These were fitted to timings of many shapes on an H100 and an H200.
+_WHOLE_SECTOR_COST = 2.25
+_USUAL = _Costs(9, 0, {512: 1.05, 1024: 1.3})
+_MEMORY_BOUND = _Costs(12, 4, {512: 1.25})
 
 
 class Tiling(NamedTuple):
@@ -45,7 +54,8 @@ def tile_plane(variants: Iterable[Variant], height: int, width: int) -> PlaneTil
 
 def _plane_tilings(variant: Variant, height: int, width: int) -> Iterator[PlaneTiling]:
     sector = _SECTOR_BYTES // variant.data_type.itemsize
-    store_cost = _SPLIT_SECTOR_COST / max(variant.halo / 4, 1)  # a long window is more work
+    split_cost, odd_cost, thread_costs = _MEMORY_BOUND if _is_memory_bound(variant) else _USUAL
+    thread_cost = thread_costs.get(variant.threads, 1)
     for columns in {min(width, variant.threads // rows) for rows in range(1, 65)}:
         for rows in {min(height, variant.threads // columns // share) for share in (1, 2, 3)}:
             down = _cut(height, rows, variant.halo * variant.over_height)
@@ -54,11 +64,20 @@ def _plane_tilings(variant: Variant, height: int, width: int) -> Iterator[PlaneT
                 continue
             block_tiles = variant.threads // (rows * columns)
             cost = down.tiles * across.tiles * variant.threads / block_tiles / (height * width)
-            cost *= _THREAD_COST.get(variant.threads, 1)
+            cost *= thread_cost
             if across.tiles > 1:
                 splits_sectors = width % sector or across.pitch % sector
-                cost *= 1 + store_cost * (1 if splits_sectors else 0.25) / across.pitch
+                store_cost = split_cost if splits_sectors else _WHOLE_SECTOR_COST
+                store_cost += odd_cost if across.pitch % 8 else 0
+                # A long window is more work, beside which the stores matter less.
+                cost *= 1 + store_cost / max(variant.halo / 4, 1) / across.pitch
             yield PlaneTiling(cost, block_tiles, down, across, variant)
+
+
+def _is_memory_bound(variant: Variant) -> bool:
+    """The FLOAT32 spatial region of NHWC, forward. Idle threads cost it less than short rows."""
+    spatial_nhwc = variant.over_height and not variant.over_width
+    return spatial_nhwc and not variant.gradient and variant.data_type.itemsize == 4
 
 
 def tile_depth(variant: Variant, depth: int, threads: int) -> Tiling:

@@ -134,8 +134,11 @@ def sliding(
     variant = variant._replace(over_depth=depth, over_height=height, over_width=width)
     if height and width:  # which block wastes least on its halo depends on the plane
         shapes = [(256, 4), (512, 4), (1024, 4)]
+    elif height and gradient:
+        halo = behind + ahead
+        shapes = [(512, 4)] if halo <= 2 else [(256, 8), (512, 4)] if halo <= 4 else [(256, 8)]
     elif height:
-        shapes = [(512, 4) if gradient and behind + ahead <= 2 else (256, 8)]
+        shapes = [(256, 8), (512, 8)] if data_type.itemsize == 4 else [(256, 8)]
     else:
         shapes = [(128, 4 if depth and behind + ahead > 5 else 8)]
     return [variant._replace(threads=threads, rows=rows) for threads, rows in shapes]
