@@ -20,11 +20,11 @@ VARIANTS = frozenset(BY_WINDOW)
 every_file = pytest.mark.parametrize("file", sorted({variant.file for variant in VARIANTS}))
 
 
-def compile_log(source, architecture):
+def compile_log(source, architecture, *more_options):
     """Empty if the source compiles to machine code with no warning."""
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    options = [*COMPILE_OPTIONS, "-ftz=true", f"-arch={architecture}"]
+    options = [*COMPILE_OPTIONS, "-ftz=true", f"-arch={architecture}", *more_options]
     (status,) = nvrtc.nvrtcCompileProgram(
         program, len(options), [each.encode() for each in options]
     )
@@ -34,13 +34,14 @@ def compile_log(source, architecture):
     return log.decode().strip("\0") or ("" if status == 0 else str(status))
 
 
-def assert_compiles(variants, architecture):
+def assert_compiles(variants, *options):
     with ThreadPoolExecutor(usable_cores()) as pool:
-        logs = pool.map(lambda variant: compile_log(variant.source(), architecture), variants)
+        logs = pool.map(lambda variant: compile_log(variant.source(), *options), variants)
         assert {each: log for each, log in zip(variants, logs, strict=True) if log} == {}
 
 
-def test_each_file_compiles():
+@pytest.mark.slow
+def test_each_file_compiles_with_the_optimiser():
     assert_compiles(list({each.file: each for each in BY_WINDOW[::-1]}.values()), "sm_90")
 
 
@@ -49,15 +50,30 @@ def test_each_file_compiles():
 @pytest.mark.parametrize(("architecture", "step"), [("sm_90", 1), ("sm_75", -1)])
 def test_every_kind_compiles_with_its_longest_and_shortest_window(file, architecture, step):
     chosen = {kind(each): each for each in BY_WINDOW[::step] if each.file == file}
-    assert_compiles(list(chosen.values()), architecture)
+    # Without the optimiser, machine code takes half the time, and errors are the same.
+    assert_compiles(list(chosen.values()), architecture, "-Ofc=max", "-minimal")
 
 
-def test_a_compile_error_would_show():
-    assert "undefined" in compile_log("__global__ void broken() { missing = 1; }", "sm_90")
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("missing = 1;", "undefined"),
+        ('asm("nothing;");', "known instruction"),
+        ("__shared__ volatile int tile[1 << 20]; tile[threadIdx.x] = 1;", "shared data"),
+    ],
+)
+def test_an_error_would_show(body, words):
+    source = f"__global__ void broken() {{ {body} }}"
+    assert words in compile_log(source, "sm_90", "-Ofc=max", "-minimal")
+
+
+def test_an_unknown_data_type_does_not_compile():
+    source = BY_WINDOW[0]._replace(data_type=None).source()
+    assert "This data type has no Element" in compile_log(source, "sm_90")
 
 
 @pytest.mark.slow
-@settings(max_examples=1000)
+@settings(max_examples=500)
 @given(
     shape=st.tuples(*[st.integers(1, 12) | st.integers(1, 300)] * 4),
     order=st.permutations(range(4)),

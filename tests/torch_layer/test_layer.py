@@ -5,7 +5,6 @@ import gc
 import io
 import subprocess
 import sys
-import tracemalloc
 from functools import partial
 from itertools import permutations
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import pytest
 
 from service import errors, kernels, presets
+from service.kernels.numpy_backend import NumpyBackend
 from tests import oracle, samples
 from tests.torch_layer.helpers import (
     STRONG,
@@ -81,6 +81,14 @@ def test_each_type_and_region_has_the_promised_accuracy(device, dtype, region):
     y, gradient = result_and_gradient(partial(ours.lrn, local_size=4, **options), x, g)
     oracle.check(as_numpy(y), as_numpy(x), 4, **options)
     oracle.check(as_numpy(gradient), as_numpy(x), 4, as_numpy(g), **options)
+
+
+@pytest.mark.slow
+def test_the_layer_on_numba(monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(NumpyBackend, "run", None)
+    functions = (partial(each, size=5) for each in (OURS, THEIRS))
+    assert_same_function(*functions, tensor((2, 16, 12, 12)))
 
 
 @on_each_device
@@ -181,15 +189,10 @@ def test_memory_stays_bounded_when_every_call_has_new_parameters(device):
         for alpha in alphas:
             ours.lrn(x, 3, alpha=alpha).sum().backward()
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        return sys.getallocatedblocks()
 
-    held_after([1])
-    tracemalloc.start()
-    try:
-        growth = -held_after(range(1000, 2500)) + held_after(range(3000, 6000))
-    finally:
-        tracemalloc.stop()
-    assert growth < 3000 * 50  # a cache's entry takes hundreds of bytes
+    growth = -held_after(range(1000, 1600)) + held_after(range(2000, 2400))
+    assert growth < 400  # a cache's entry takes several blocks
 
 
 @on_each_device

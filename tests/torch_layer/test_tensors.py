@@ -155,6 +155,7 @@ def test_a_differentiable_gradient_keeps_the_kernels_range(device):
 
 
 def test_a_differentiable_call_uses_the_back_end_that_it_names(monkeypatch):
+    monkeypatch.undo()  # so that "auto" would mean Numba
     registry.choose("numpy")
     run, gradients = NumpyBackend.run, []
     monkeypatch.setattr(NumpyBackend, "run", lambda *a: gradients.append(a[1].gradient) or run(*a))
@@ -227,7 +228,7 @@ def test_the_sdk_and_numpy_calls_refuse_a_tensor_that_needs_a_gradient(small_ser
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_pytorchs_thread_count_bounds_calls_on_tensors(monkeypatch, count):
-    backend, seen = registry.choose("auto", registry.CPU_BACKENDS).backend, []
+    backend, seen = registry.choose("numpy").backend, []
     monkeypatch.setattr(backend, "run", lambda *_: seen.append(threads.thread_count()))
     monkeypatch.setattr(threads, "_chosen", 8)
     torch.set_num_threads(count)
@@ -247,7 +248,7 @@ class Normalized(torch.utils.data.Dataset):
 
     def __getitem__(self, seed):
         torch.set_num_threads(1 + seed % 2)
-        return lrn(torch.from_numpy(self.input(seed)), 5, **STRONG)
+        return lrn(torch.from_numpy(self.input(seed)), 5, backend="numba", **STRONG)
 
     def input(self, seed):
         return np.random.default_rng(seed).standard_normal(self.SHAPE, np.float32)

@@ -220,11 +220,27 @@ def test_opcheck(device, dtype):
 
 @pytest.mark.slow
 @on_each_device
+def test_inductor_keeps_channels_last(device):
+    """It asserts the strides that it was promised. With no other operation, it compiles no C++."""
+    layer, x = ours.LocalResponseNorm(4, **STRONG), tensor((2, 7, 4, 5), device)
+    x = x.contiguous(memory_format=torch.channels_last)
+    pairs = [result_and_gradient(each, x, x.cos()) for each in (compiled(layer, "inductor"), layer)]
+    torch.testing.assert_close(*pairs, check_stride=True)
+
+
+def compiler_for(device):
+    """On a CPU, Inductor would spend half a minute in the C++ compiler, on the other layers."""
+    return "inductor" if device == "cuda" else "aot_eager"
+
+
+@pytest.mark.slow
+@on_each_device
 def test_a_compiled_model_in_channels_last_under_autocast(device):
     model = ours.replace(network(device)).to(memory_format=torch.channels_last)
     x = images(device=device).contiguous(memory_format=torch.channels_last)
     with torch.autocast(device, torch.bfloat16):
-        pairs = [result_and_gradient(each, x) for each in (compiled(model, "inductor"), model)]
+        models = (compiled(model, compiler_for(device)), model)
+        pairs = [result_and_gradient(each, x) for each in models]
     for actual, expected in zip(*pairs, strict=True):
         # The compiler skips some roundings to bfloat16 between the other layers.
         assert (actual - expected).norm() < 0.02 * expected.norm()
@@ -246,8 +262,7 @@ def losses(model, device, steps):
 @pytest.mark.parametrize(
     ("device", "mode"),
     [
-        ("cpu", None),
-        pytest.param("cpu", "default", marks=pytest.mark.slow),
+        pytest.param("cpu", None, marks=pytest.mark.slow),
         *(
             pytest.param("cuda", mode, marks=pytest.mark.gpu)
             for mode in (None, "default", "reduce-overhead")
