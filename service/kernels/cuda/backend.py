@@ -10,7 +10,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from service.errors import BackendUnavailableError, GpuOutOfMemoryError
-from service.kernels.backend import Backend, DeviceMemory
+from service.kernels.backend import Backend
 from service.kernels.cuda import driver, sharing, transfers
 from service.kernels.cuda.dispatch import run_on_device
 from service.kernels.cuda.launches import variants_for
@@ -28,6 +28,8 @@ class CudaBackend(Backend):
     name = "cuda"
     on_gpu = True
     slab_elements = 1 << 22
+    pin, unpin = staticmethod(sharing.pin), staticmethod(sharing.unpin)
+    import_memory = staticmethod(sharing.ImportedMemory)
 
     def __init__(self) -> None:
         self.device = runtime.getDeviceProperties(runtime.getDevice())["name"].decode()
@@ -49,15 +51,6 @@ class CudaBackend(Backend):
     def host_allocator(self) -> Callable[[int], Any]:
         return self.pinned
 
-    def pin(self, memory: memoryview) -> bool:
-        return sharing.pin(memory)
-
-    def unpin(self, memory: memoryview) -> None:
-        sharing.unpin(memory)
-
-    def import_memory(self, handle: bytes, device_id: int, size: int) -> DeviceMemory:
-        return sharing.ImportedMemory(handle, device_id, size)
-
     def kernel_key(self, plan: Plan) -> tuple[Variant, ...]:
         return _variants_with_parts(plan)
 
@@ -71,7 +64,7 @@ class CudaBackend(Backend):
                 self._compiled.add(variant)
 
     def check_health(self) -> None:
-        check_context()
+        _check_context()
 
     def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
         with translated_errors():
@@ -102,7 +95,7 @@ class CudaBackend(Backend):
     def compute_mixed(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
         """`compute` for operands of which some are on the host, and some on the GPU."""
         result = cupy.empty(out.shape, out.dtype) if isinstance(out, np.ndarray) else out
-        self.compute(parameters, list(map(transfers.on_device, inputs)), result)
+        self.compute(parameters, list(map(transfers.upload, inputs)), result)
         if result is not out:
             transfers.download(result, out)
 
@@ -122,11 +115,11 @@ def translated_errors() -> Iterator[None]:
     except _CUDA_ERRORS as error:
         if error.status == _OUT_OF_MEMORY:
             raise GpuOutOfMemoryError(f"CUDA has no memory for this request: {error}") from None
-        check_context()
+        _check_context()
         raise
 
 
-def check_context() -> None:
+def _check_context() -> None:
     """Raise if an earlier fault has spoiled the context, which only a restart mends."""
     try:
         # Waiting for the whole device would spoil a graph that the host program is capturing.

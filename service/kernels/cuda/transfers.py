@@ -61,7 +61,7 @@ def _wait(stream: Any, _kept_alive: object) -> None:
     stream.synchronize()
 
 
-def on_device(array: Array) -> Array:
+def upload(array: Array) -> Array:
     """cupy.asarray would stage a host array in CuPy's pinned pool, which has no limit."""
     if not isinstance(array, np.ndarray):
         return array
