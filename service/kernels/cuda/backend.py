@@ -81,7 +81,7 @@ class CudaBackend(Backend):
 
     @contextmanager
     def own_stream(self) -> Iterator[None]:
-        """GPU work within the block uses this thread's stream and our pool, and ends with it."""
+        """Use this thread's stream and our pool within the block, and then wait for its work."""
         with (
             translated_errors(),
             cupy.cuda.using_allocator(self.pool.malloc),

@@ -32,7 +32,7 @@ class Stage(IntEnum):
 
 
 def run_general(plan: Plan, tensors: Sequence[Array]) -> None:
-    """`tensors` are the input, the input gradient (or the input again) and the output."""
+    """Queue a plan's passes. `tensors` are x, g (or x again) and the output."""
     outer = plan.sweeps[0].outer
     step = max(1, _SLAB_ELEMENTS // (plan.size // outer))
     if step >= outer:
@@ -46,7 +46,7 @@ def run_general(plan: Plan, tensors: Sequence[Array]) -> None:
 
 
 def _run_slab(plan: Plan, tensors: Sequence[Array]) -> None:
-    """In float32 if the coefficients allow it, and then in float64 if the data needed it."""
+    """Compute in float32 where that is allowed, and again in float64 if the data need it."""
     out_of_range = cupy.zeros(0 if in_float64(plan) else 1, np.int32)
     for float64 in general_precisions(plan):
         _GeneralPath(plan, tensors, float64, out_of_range).run()
@@ -132,7 +132,7 @@ class _GeneralPath:
     def _launch(
         self, name: str, items: int, source: Array, rest: Sequence[Any], shared_bytes: int = 0
     ) -> None:
-        """`items` are threads, or blocks for a kernel with shared memory."""
+        """Launch a kernel on `items` threads, or on that many blocks if it has shared memory."""
         plan, squares = self.plan, source is self.tensors[0]
         variant = variants.general(plan.data_type, plan.gradient, self.float64, squares)
         blocks = items if shared_bytes else ceil_div(items, variant.threads)

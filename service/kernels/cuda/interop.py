@@ -69,7 +69,7 @@ def _launch_for(
     gradient: bool,
     aligned: bool,
 ) -> PreparedLaunch | None:
-    """None unless arrays of this geometry are dense, and a fused kernel serves them."""
+    """The launch for arrays of this geometry. None if they have gaps or need the general path."""
     device, dtype, shape, strides = geometry
     data_type = library.data_types.get(dtype)
     if data_type is None:

@@ -39,7 +39,10 @@ class Launch(NamedTuple):
 
 @lru_cache(maxsize=512)
 def fused_launch(plan: Plan, aligned: bool) -> Launch | None:
-    """None if the plan needs the general path. `aligned`: every tensor starts on 16 bytes."""
+    """The one launch that computes a plan, or None if the plan needs the general path.
+
+    `aligned` says that every tensor starts on a multiple of 16 bytes.
+    """
     sweeps = plan.sweeps
     if max(sweep.window for sweep in sweeps) > MAX_FUSED_WINDOW:
         return None

@@ -28,7 +28,7 @@ class Library(ABC):
 
     @abstractmethod
     def geometry(self, array: Array) -> Geometry | None:
-        """None unless it is this library's GPU array, and a kernel can read it as it lies."""
+        """The geometry of this library's GPU array. None if a kernel cannot read it as it lies."""
 
     @abstractmethod
     def view(self, name: str, array: Array) -> Array:
@@ -40,7 +40,7 @@ class Library(ABC):
 
     @abstractmethod
     def allocator(self, device: int) -> Callable[[int], Any]:
-        """For scratch memory on the current stream, which may be capturing a CUDA graph."""
+        """What allocates scratch on the current stream, which may be capturing a CUDA graph."""
 
 
 class _CuPy(Library):

@@ -81,7 +81,10 @@ def _is_memory_bound(variant: Variant) -> bool:
 
 
 def tile_depth(variant: Variant, depth: int, threads: int) -> Tiling:
-    """`threads` are those of one tile of the depth. Each takes whole steps of `variant.rows`."""
+    """Cut the depth into tiles of whole steps, until there are enough threads to fill a GPU.
+
+    `threads` is the number that work on one tile of the depth.
+    """
     halo = (variant.behind + variant.ahead) * variant.over_depth
     overlap, lag = (halo, variant.behind * variant.over_depth) if variant.gradient else (0, 0)
     overlap += overlap % 2  # window_sums needs every tile to start at an even row

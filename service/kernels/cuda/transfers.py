@@ -21,7 +21,7 @@ _thread = threading.local()
 
 
 def own_stream(number: int = 0) -> Any:
-    """Each thread has its own streams, so that one request's transfer overlaps another's work."""
+    """One of this thread's own streams, so that a request's transfer overlaps another's work."""
     streams, key = vars(_thread), f"{runtime.getDevice()}/{number}"
     if key not in streams:
         streams[key] = cupy.cuda.Stream(non_blocking=True)
@@ -42,7 +42,7 @@ def parts_of(plan: Plan) -> tuple[Plan, ...]:
 
 
 def run_from_host(plan: Plan, inputs: Sequence[Array], out: Array) -> None:
-    """Each part has a stream, so that one part's upload overlaps another's download."""
+    """Upload, compute and download in parts, each on a stream, so that the copies overlap."""
     addresses, start = [array.ctypes.data for array in (*inputs, out)], 0
     with ExitStack() as finish:
         for number, part in enumerate(parts_of(plan)):
@@ -62,7 +62,7 @@ def _wait(stream: Any, _kept_alive: object) -> None:
 
 
 def upload(array: Array) -> Array:
-    """cupy.asarray would stage a host array in CuPy's pinned pool, which has no limit."""
+    """Copy a host array to the GPU. cupy.asarray would use CuPy's unlimited pinned pool."""
     if not isinstance(array, np.ndarray):
         return array
     result = cupy.empty(array.shape, array.dtype)

@@ -87,7 +87,7 @@ def strided_axis(
 
 
 def staged(data_type: DataType, behind: int, ahead: int) -> list[Variant]:
-    """16-bit types have no instructions to spare for idle lanes, so they have two widths."""
+    """The variants to choose from. Idle lanes cost 16-bit types more, so they have two widths."""
     rows = 16 if data_type.itemsize == 2 and behind + ahead > 4 else 12
     widths = (2, 3) if data_type.itemsize == 2 else (2,)
     return [
@@ -127,7 +127,7 @@ def planes(data_type: DataType, behind: int, ahead: int, ragged: bool, narrow: b
 def sliding(
     data_type: DataType, gradient: bool, behind: int, ahead: int, windowed: Sequence[bool]
 ) -> list[Variant]:
-    """`windowed` says which of the depth, the height and the width the window covers."""
+    """The variants to choose from. `windowed` marks the window's axes: depth, height, width."""
     depth, height, width = windowed
     variant = Variant("sliding", data_type, gradient, behind, ahead)
     variant = variant._replace(over_depth=depth, over_height=height, over_width=width)

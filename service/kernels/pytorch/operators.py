@@ -197,7 +197,7 @@ def _autograd(operator: Any, function: Any, composed: Any, *arguments: Any) -> T
 
 
 def _vmap(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:
-    """Images are independent, so vmap's axis joins N."""
+    """Run a whole batch in one call. Images are independent, so vmap's axis joins N."""
     count = len(arguments) - len(Parameters._fields)
     stacks = [
         tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
