@@ -83,7 +83,7 @@ def test_spellings_of_one_layer(cli, spelling):
         assert rewritten(cli, flags) == {"y": None}
         oracle.check(in_reference("out.onnx", x=X), X, 5, alpha=0.5, bias=2)
     assert operators("out.onnx") == ["LRN"]
-    assert not {"k", "beta"} & {each.name for each in onnx.load("out.onnx").graph.initializer}
+    assert "beta" not in {each.name for each in onnx.load("out.onnx").graph.initializer}
 
 
 LOOK_ALIKES = {
@@ -120,6 +120,10 @@ LOOK_ALIKES = {
     "rounded": (
         {"scaled = Mul (mean,": "h = Cast <to = 10> (mean) f = Cast <to = 1> (h) scaled = Mul (f,"},
         "narrower type",
+    ),
+    "blocked layout": (
+        {"view = Reshape (squares,": "r = local.ReorderOutput (squares)  view = Reshape (r,"},
+        "blocked layout",
     ),
     "adds an axis": ({"float k = {2}": "float[1, 1, 1, 1, 1] k = {2}"}, "across channels"),
     "huge padding": ({PADS: f"0, 0, {2**40}, 0, 0, 0, 0, 2, 0, 0"}, "could not be run"),

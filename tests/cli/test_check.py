@@ -292,6 +292,13 @@ def test_caffes_engines_and_numbered_enums(cli, fields, bias):
     assert layers(cli, "m.prototxt") == {"n": (None, 5, 0.2, 0.75, bias, False)}
 
 
+def test_caffes_strings_and_comments_may_look_like_fields(cli):
+    Path("m.prototxt").write_text("""# it's type: X
+        layers { name: "a\\" type: B" type: A_FORKS_OWN python_param { param_str: 'engine: 2' } }
+        layers { name: "type: 3 #" type: LRN }""")
+    assert list(layers(cli, "m.prototxt")) == ["type: 3 #"]
+
+
 def test_caffes_channels_are_followed_from_a_data_layer(cli):
     Path("m.prototxt").write_text("""
         layer { type: "Data" top: "a" }
@@ -371,6 +378,7 @@ def test_caffes_own_models(cli, model, sizes, parameters):
         ("d.json", json.dumps({"layers": {"n": UNSIZED | {"known_sizes": 7}}}), "expected four"),
         ("m.prototxt", "a {" * 5000, "cannot be read"),
         ("m.prototxt", " " * (5 << 20), "at most"),
+        ("m.prototxt", "a: B " * 60_000, "more than 250000 characters"),
         ("m.prototxt", "base_lr: 0.01", "no layer is"),
         ("m.onnx", "version 1\noid sha256:0\n", "cannot be read as a .onnx model"),
         ("m.onnx", "", "empty"),

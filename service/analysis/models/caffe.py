@@ -22,6 +22,7 @@ _UNKNOWN: Shape = [None] * 4
 
 _LAYER = {
     "name": "string",
+    "type": "string",
     "bottom": "repeated string",
     "top": "repeated string",
     "input_param": "Input",
@@ -39,8 +40,8 @@ _SCHEMA = {
         "layer": "repeated Layer",
         "layers": "repeated OldLayer",
     },
-    "Layer": _LAYER | {"type": "string"},
-    "OldLayer": _LAYER | {"type": "Word", "layer": "OldestLayer"},
+    "Layer": _LAYER,
+    "OldLayer": _LAYER | {"layer": "OldestLayer"},
     "OldestLayer": dict.fromkeys(["name", "type"], "string")
     | dict.fromkeys(["num_output", "kernelsize", "concat_dim", "local_size"], "uint32")
     | dict.fromkeys(["pad", "stride"], "repeated uint32")
@@ -48,22 +49,25 @@ _SCHEMA = {
     "Shape": {"dim": "repeated int32"},
     "Input": {"shape": "repeated Shape"},
     "Window": {"num_output": "uint32", "global_pooling": "bool", "ceil_mode": "bool"}
-    | {"round_mode": "Word"}
+    | {"round_mode": "string"}
     | dict.fromkeys(["kernel_size", "pad", "stride", "dilation"], "repeated uint32")
     | {f"{name}_{axis}": "uint32" for name in ("kernel", "pad", "stride") for axis in "hw"},
     "Concat": {"axis": "int32", "concat_dim": "uint32"},
     "Lrn": dict.fromkeys(["alpha", "beta", "k"], "double")
-    | {"local_size": "uint32", "norm_region": "Region", "engine": "Word"},
+    | {"local_size": "uint32", "norm_region": "Region", "engine": "string"},
 }
+_MAX_LINE = 250_000  # the parser copies the line for each field that it skips
 _REGIONS = ["ACROSS_CHANNELS", "WITHIN_CHANNEL"]
 _KEEPS_SHAPE = {"lrn", "relu", "prelu", "elu", "sigmoid", "tanh", "absval", "power", "dropout"}
 _KEEPS_SHAPE |= {"batchnorm", "scale", "bias", "eltwise", "split"}
-# An enum's value may be written as its number in caffe.proto, which is read as the word _NUMBER.
-_NUMBERS = [f"_{number}" for number in range(256)]
-_CUDNN, _FLOOR = ("CUDNN", "_2"), ("FLOOR", "_1")
-_KINDS = {"_3": "concat", "_4": "convolution", "_6": "dropout", "_15": "lrn", "_17": "pooling"}
-_KINDS |= {"_18": "relu", "_19": "sigmoid", "_22": "split", "_23": "tanh", "_25": "eltwise"}
-_KINDS |= {"_26": "power", "_35": "absval", "conv": "convolution", "pool": "pooling"}
+# Forks of Caffe add values to these enums, so they are quoted and read as strings.
+# The pattern also matches strings and comments, to pass over them.
+_ENUM = re.compile(r"""(["'])(?:\\.|(?!\1).)*+\1?|#.*|\b((?:type|engine|round_mode)\s*:\s*)(\w+)""")
+# An enum's value may also be written as its number in caffe.proto.
+_CUDNN, _FLOOR = ("CUDNN", "2"), ("FLOOR", "1")
+_KINDS = {"3": "concat", "4": "convolution", "6": "dropout", "15": "lrn", "17": "pooling"}
+_KINDS |= {"18": "relu", "19": "sigmoid", "22": "split", "23": "tanh", "25": "eltwise"}
+_KINDS |= {"26": "power", "35": "absval", "conv": "convolution", "pool": "pooling"}
 
 
 def layers(path: Path) -> Iterator[Layer]:
@@ -107,11 +111,11 @@ def _upgraded(layer: dict[str, Any]) -> dict[str, Any]:
 def _parse(text: str) -> dict[str, Any]:
     if re.search(r"^[< \t]*ir_version *:", text, re.MULTILINE):
         raise ValueError("it is an ONNX model as text; save it in binary form, named .onnx")
-    # Forks of Caffe add enum values, so every upper-case word in the file is made one.
-    words = {*re.findall(r"\b[A-Z][A-Z0-9_]*\b", text, re.ASCII)} - {*_REGIONS}
-    classes = _message_classes({"Word": _NUMBERS + sorted(words), "Region": _REGIONS})
+    if max(map(len, text.split("\n"))) > _MAX_LINE:
+        raise ValueError(f"a line has more than {_MAX_LINE} characters")
+    text = _ENUM.sub(lambda found: f'{found[2]}"{found[3]}"' if found[2] else found[0], text)
     try:
-        net = text_format.Parse(text, classes["Net"](), allow_unknown_field=True)
+        net = text_format.Parse(text, _net_class()(), allow_unknown_field=True)
         _refuse_unknown_lrn_fields(text)
     except text_format.ParseError as error:
         raise ValueError(re.sub(r"^(\d+):(\d+) :", r"line \1, column \2:", str(error))) from None
@@ -130,12 +134,11 @@ def _refuse_unknown_lrn_fields(text: str) -> None:
         tokens.NextToken()
 
 
-def _message_classes(enums: dict[str, list[str]]) -> dict[str, Any]:
+def _net_class() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="caffe.proto")
-    for name, values in enums.items():
-        file.enum_type.add(
-            name=name, value=[{"name": v, "number": n} for n, v in enumerate(values)]
-        )
+    file.enum_type.add(
+        name="Region", value=[{"name": v, "number": n} for n, v in enumerate(_REGIONS)]
+    )
     for name, fields in _SCHEMA.items():
         message = file.message_type.add(name=name)
         for number, (field, declared) in enumerate(fields.items(), 1):
@@ -143,8 +146,7 @@ def _message_classes(enums: dict[str, list[str]]) -> dict[str, Any]:
             typed = {"type": f"TYPE_{kind.upper()}"} if kind.islower() else {"type_name": kind}
             label = f"LABEL_{label.upper() or 'OPTIONAL'}"
             message.field.add(name=field, number=number, label=label, **typed)
-    classes: dict[str, Any] = message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
-    return classes
+    return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())["Net"]
 
 
 def _output_shape(layer: dict[str, Any], inputs: list[Shape]) -> Shape:

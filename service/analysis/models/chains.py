@@ -28,10 +28,10 @@ FLOAT_TYPES = (*HALF_TYPES, TensorProto.FLOAT, TensorProto.DOUBLE)
 _MAX_NODES = 400  # in one chain, beside its constants
 _ARITHMETIC = ("Add", "Sum", "Mul", "Div", "Pow")
 _ROOTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
-_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
-# These spoil a chain. It is still followed, so that the user can be told why it is left.
-_SPOILERS = dict.fromkeys(_QUANTIZERS, "it is quantized inside")
-_SPOILERS |= dict.fromkeys(["Clip", "Max", "Min"], "it clamps a value")
+# These spoil a chain, in any domain. It is still followed, to tell the user why it is left.
+_CONVERSIONS = dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], "it is quantized inside")
+_CONVERSIONS["ReorderOutput"] = "it is in ONNX Runtime's blocked layout; rewrite before optimising"
+_SPOILERS = _CONVERSIONS | dict.fromkeys(["Clip", "Max", "Min"], "it clamps a value")
 _OTHER_FORMULA = "its formula is not quite an LRN's"
 
 
@@ -126,7 +126,8 @@ class Finder:
         """The value, and the nearest of those that it is a mere copy, cast or view of."""
         names = [name]
         while len(names) < 8 and (at := self.scope.producers.get(names[-1])) is not None:
-            if operator(self.scope.nodes[at]) not in (*MOVES, *_QUANTIZERS):
+            node = self.scope.nodes[at]
+            if operator(node) not in MOVES and node.op_type not in _CONVERSIONS:
                 break
             names += self.scope.reads[at][:1]
         return names
@@ -148,8 +149,8 @@ class Finder:
             return first
         if op in _ROOTS:
             return first.raised(_ROOTS[op])
-        if op in _SPOILERS:
-            return first.spoilt(_SPOILERS[op])
+        if node.op_type in _SPOILERS:
+            return first.spoilt(_SPOILERS[node.op_type])
         if op not in ("Pad", "AveragePool"):
             return None
         given, padding = attributes(node), [*node.input, "", ""][2]

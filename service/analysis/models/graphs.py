@@ -213,7 +213,7 @@ class Reader:
     def __init__(self, model: Any, folder: Path) -> None:
         self.model, self.folder = model, folder
         self.functions = {function_key(each): each for each in model.functions}
-        self.calls: list[tuple[Node, Scope]] = []  # each comes after those that it makes itself
+        self.calls: list[tuple[Node, Scope]] = []
         self._called_bytes = 0
         if self._called_nodes(model.graph, {}, 0) > MAX_CALLED_NODES:
             raise ValueError(f"its functions expand to more than {MAX_CALLED_NODES} nodes")
