@@ -67,9 +67,8 @@ class Formula(NamedTuple):
         if not (alike and self.source == other.source and self.power == other.power == 1):
             return self.spoilt(other.flaw or _OTHER_FORMULA)
         sums = (self.size + other.size, self.alpha + other.alpha, self.bias + other.bias)
-        return Formula(
-            self.source, *sums, 1, self.windowed or other.windowed, self.flaw or other.flaw
-        )
+        windowed, flaw = self.windowed or other.windowed, self.flaw or other.flaw
+        return Formula(self.source, *sums, 1, windowed, flaw)
 
 
 class Chain(NamedTuple):
@@ -179,10 +178,10 @@ class Finder:
                 return formula._replace(bias=formula.bias + number)
             if op == "Mul":
                 return formula.times(number)
+            if op == "Div" and comes_first:
+                return formula.times(1 / number)
             if op == "Div":
-                return (
-                    formula.times(1 / number) if comes_first else formula.raised(-1).times(number)
-                )
+                return formula.raised(-1).times(number)
         except (ArithmeticError, ValueError):
             return formula.spoilt()
         return formula.raised(number) if op == "Pow" and comes_first else formula.spoilt()

@@ -12,14 +12,7 @@ from itertools import count
 from typing import Any
 
 from service.analysis.models.forms import INPUT
-from service.analysis.models.graphs import (
-    Body,
-    Node,
-    Reader,
-    Scope,
-    function_key,
-    subgraphs,
-)
+from service.analysis.models.graphs import Body, Node, Reader, Scope, function_key, subgraphs
 from service.analysis.models.onnx import Found
 
 

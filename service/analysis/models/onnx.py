@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from service.analysis.models import Layer, distinct_names, probes
-from service.analysis.models.chains import FLOAT_TYPES, Chain, Finder
+from service.analysis.models.chains import Chain, Finder
 from service.analysis.models.graphs import Node, Reader, Scope, Shape, attributes, load, operator
 
 
@@ -68,18 +68,13 @@ def _in_scope(scope: Scope) -> Iterator[Found]:
 
 
 def _confirmed(scope: Scope, chain: Chain) -> Found:
-    found, dtype = (
-        Found(scope, chain.nodes[-1], chain.input, {}, {}, chain),
-        scope.type(chain.input).dtype,
-    )
+    found = Found(scope, chain.nodes[-1], chain.input, {}, {}, chain)
     try:
         parameters = probes.confirm(scope, chain)
     except probes.UnconfirmedError as error:
         return found._replace(flaw=str(error))
-    if dtype not in FLOAT_TYPES:
-        return found._replace(flaw="it is not known to compute in a float type")
     # The coefficients are products of rounded constants, such as 5 times 0.0001 / 5.
-    tolerance = 1e-15 if dtype == TensorProto.DOUBLE else 3e-7
+    tolerance = 1e-15 if scope.type(chain.input).dtype == TensorProto.DOUBLE else 3e-7
     alpha, beta, bias = (_shortest(value, tolerance) for value in parameters[1:4])
     arguments = {"size": parameters.local_size, "alpha": alpha, "beta": beta, "bias": bias}
     return found._replace(arguments=arguments, overrides={"even_window": parameters.even_window})

@@ -40,8 +40,6 @@ def confirm(scope: Scope, chain: Chain) -> Parameters:
     ahead = Parameters(formula.size, formula.alpha, -formula.power, formula.bias)
     fitting = [ahead, ahead._replace(even_window="BEHIND")][: 2 - formula.size % 2]
     shape = scope.type(chain.input).shape
-    if shape is not None and len(shape) < 2:
-        raise UnconfirmedError("its input has no channels")
     runs, failure = 0, None
     # Where the rank is not known, the chain must be right for each that it can run with.
     for dims in [shape] if shape else [(None,) * rank for rank in (3, 4, 5)]:

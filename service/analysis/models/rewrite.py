@@ -14,7 +14,7 @@ from service.analysis.models.graphs import Node, Reader, Scope, operator
 from service.analysis.models.onnx import Found
 from service.analysis.models.probes import UnconfirmedError
 from service.errors import LrnError
-from service.spec.parameters import Parameters, from_arguments, to_float32
+from service.spec.parameters import Parameters, from_arguments
 
 _MIN_OPSET = 7  # before it, operators broadcast only on request
 # The operator's own bounds: 1 ulp in the 16-bit types.
@@ -59,19 +59,14 @@ def _replacement(found: Found, to: str) -> tuple[list[Node], float]:
     if chain and chain.shared:
         raise UnconfirmedError("its inner values are used elsewhere")
     if scope.opset < _MIN_OPSET:
-        raise UnconfirmedError(
-            f"its opset is below {_MIN_OPSET}; raise it with onnx.version_converter"
-        )
+        raise UnconfirmedError(f"its opset is below {_MIN_OPSET}; try onnx.version_converter")
     if dtype not in FLOAT_TYPES:
         raise UnconfirmedError("it is not known to compute in a float type")
     if shape is not None and len(shape) < 2:
         raise UnconfirmedError("its input has no channels")
-    if not chain:  # a default is a float32 too
-        parameters = parameters._replace(alpha=to_float32(parameters.alpha))
     channels = shape[1] if shape and isinstance(shape[1], int) else None
-    return _tried(
-        to, parameters, forms.Place(scope.opset, dtype, len(shape) if shape else None, channels)
-    )
+    place = forms.Place(scope.opset, dtype, len(shape) if shape else None, channels)
+    return _tried(to, parameters, place)
 
 
 def _is_portable(scope: Scope, positions: Sequence[int]) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from onnx import TensorProto
+from onnx.external_data_helper import ExternalDataInfo
 
 from service.errors import safe_repr
 
@@ -19,23 +20,22 @@ class Weights:
         self._path = path
         self.files: dict[Path, list[Any]] = {}
         for tensor in _external_tensors(model):
-            location = _entries(tensor).get("location", "")
-            self.files.setdefault((path.parent / location).resolve(), []).append(tensor)
+            file = path.parent / ExternalDataInfo(tensor).location
+            self.files.setdefault(file.resolve(), []).append(tensor)
 
     def check(self) -> None:
         """Raise ValueError unless each tensor lies within a file in the model's folder."""
         # A download cache may hold links, to a folder that has both the model and its weights.
         folders = (self._path.parent.resolve(), self._path.resolve().parent)
         for file, tensors in self.files.items():
-            name = safe_repr(_entries(tensors[0]).get("location", ""))
+            name = safe_repr(ExternalDataInfo(tensors[0]).location)
             if not any(map(file.is_relative_to, folders)):
                 raise ValueError(f"its weights {name} lie outside its folder")
             if not file.is_file():
                 raise ValueError(f"its weights {name} are missing")
-            size = file.stat().st_size
-            for offset, length in (_span(each, size) for each in tensors):
-                if min(offset, length, size - offset - length) < 0:
-                    raise ValueError(f"its weights {name} are cut short")
+            spans = [ExternalDataInfo(each) for each in tensors]
+            if any((each.offset or 0) + (each.length or 0) > file.stat().st_size for each in spans):
+                raise ValueError(f"its weights {name} are cut short")
 
     def copy_to(self, target: BinaryIO, location: str) -> None:
         """Join the files into one, and make the model refer to that by the name `location`."""
@@ -45,21 +45,12 @@ class Weights:
             with file.open("rb") as source:
                 shutil.copyfileobj(source, target)
             for tensor in tensors:
-                offset, length = _span(tensor, target.tell() - start)
-                entries = {"location": location, "offset": start + offset, "length": length}
+                span = ExternalDataInfo(tensor)
+                offset = start + (span.offset or 0)
+                length = target.tell() - offset if span.length is None else span.length
                 del tensor.external_data[:]
-                for key, value in entries.items():
+                for key, value in (("location", location), ("offset", offset), ("length", length)):
                     tensor.external_data.add(key=key, value=str(value))
-
-
-def _entries(tensor: Any) -> dict[str, str]:
-    return {each.key: each.value for each in tensor.external_data}
-
-
-def _span(tensor: Any, file_size: int) -> tuple[int, int]:
-    entries = _entries(tensor)
-    offset = int(entries.get("offset", 0))
-    return offset, int(entries.get("length", file_size - offset))
 
 
 def _external_tensors(message: Any) -> Iterator[Any]:
