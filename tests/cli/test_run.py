@@ -1,6 +1,5 @@
 """`lrn run`: its flags, and what it may and may not replace."""
 
-import gc
 import json
 import os
 import socket
@@ -46,8 +45,6 @@ def refusal(cli, line):
     """What a command says when it fails. It must have changed no file."""
     before = contents()
     code, printed = cli(line)
-    if os.name == "nt":  # a traceback keeps the output mapped, which a real process's exit ends
-        gc.collect()
     assert (code in (1, 2), contents()) == (True, before), printed
     return printed
 
