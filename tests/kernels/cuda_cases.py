@@ -9,7 +9,6 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from service.kernels.cuda import variants
 from service.kernels.cuda.launches import variants_for
 from service.kernels.plan import make_plan
 from service.spec.data_types import DataType
@@ -82,33 +81,6 @@ class Case(NamedTuple):
         if not self.large_beta:
             x.flat[::101] = x.flat[-1] = ml_dtypes.finfo(x.dtype).max
             oracle.check_in_range(self.run([x, *g]), x, self.size, *g, **self.options)
-
-
-def all_variants():
-    """Every kernel variant that a plan can ask for. Some are yielded twice."""
-    both = (False, True)
-    windows = [
-        (behind, ahead)
-        for behind, ahead in product(range(variants.MAX_FUSED_WINDOW), repeat=2)
-        if abs(behind - ahead) <= 1 and 0 < behind + ahead < variants.MAX_FUSED_WINDOW
-    ]
-    # Float64 is fused only for the forward operator along one axis.
-    directions = [(False, False), (False, True), (True, False)]
-    axes = [(False, False, True), (True, False, True), (True, True, False), (True, True, True)]
-    for data_type, window in product(DataType, windows):
-        yield from variants.staged(data_type, *window)
-        yield from (variants.planes(data_type, *window, *flags) for flags in product(both, both))
-        for (gradient, float64), flag in product(directions, both):
-            yield variants.contiguous_axis(data_type, gradient, *window, flag, float64)
-            for length in (4, 8, 16):
-                if length > max(window):
-                    yield variants.strided_axis(data_type, gradient, *window, flag, length, float64)
-        for gradient, windowed in product(both, axes):
-            yield from variants.sliding(data_type, gradient, *window, windowed)
-    for data_type, (gradient, float64) in product(DataType, directions):  # a window of one element
-        yield variants.contiguous_axis(data_type, gradient, 0, 0, True, float64)
-        yield from variants.sliding(data_type, gradient, 0, 0, (False, False, False))
-    yield from (variants.general(*flags) for flags in product(DataType, both, both, both))
 
 
 def kind(variant):

@@ -1,8 +1,9 @@
 """Every CUDA program that can be compiled. The set is finite, and no caller's value enters one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import product
 from typing import NamedTuple
 
 from service.spec.data_types import DataType
@@ -146,3 +147,30 @@ def sliding(
 def general(data_type: DataType, gradient: bool, needs_float64: bool, squares: bool) -> Variant:
     variant = Variant("general", data_type, gradient, rows=GENERAL_ROWS)
     return variant._replace(needs_float64=needs_float64, squares=squares)
+
+
+def all_variants() -> Iterator[Variant]:
+    """Every kernel variant that a plan can ask for. Some are yielded twice."""
+    both = (False, True)
+    windows = [
+        (behind, ahead)
+        for behind, ahead in product(range(MAX_FUSED_WINDOW), repeat=2)
+        if abs(behind - ahead) <= 1 and 0 < behind + ahead < MAX_FUSED_WINDOW
+    ]
+    # Float64 is fused only for the forward operator along one axis.
+    directions = [(False, False), (False, True), (True, False)]
+    axes = [(False, False, True), (True, False, True), (True, True, False), (True, True, True)]
+    for data_type, window in product(DataType, windows):
+        yield from staged(data_type, *window)
+        yield from (planes(data_type, *window, *flags) for flags in product(both, both))
+        for (gradient, float64), flag in product(directions, both):
+            yield contiguous_axis(data_type, gradient, *window, flag, float64)
+            for length in (4, 8, 16):
+                if length > max(window):
+                    yield strided_axis(data_type, gradient, *window, flag, length, float64)
+        for gradient, windowed in product(both, axes):
+            yield from sliding(data_type, gradient, *window, windowed)
+    for data_type, (gradient, float64) in product(DataType, directions):  # a window of one element
+        yield contiguous_axis(data_type, gradient, 0, 0, True, float64)
+        yield from sliding(data_type, gradient, 0, 0, (False, False, False))
+    yield from (general(*flags) for flags in product(DataType, both, both, both))
