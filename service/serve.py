@@ -49,7 +49,6 @@ def serve(settings: Settings) -> NoReturn:
     _on_signals(lambda: _exit_now(0))  # there is nothing to drain yet
     logs.configure(settings)
     logs.announce(settings)
-    _check_tls(settings)
     with _at_exit:
         listeners = _at_exit.enter_context(bound_sockets(settings))
         if settings.workers == 1:
@@ -90,7 +89,7 @@ class _Server(uvicorn.Server):
     def start(self, listeners: list[socket.socket]) -> NoReturn:
         engine, workers = self._engine, self._engine.workers
         threading.Thread(target=self._watch, name="lrn-watch", daemon=True).start()
-        # The first request must find a named back end ready, and so must a replacement's.
+        # NumPy never stands in for a named back end, nor in a worker that joins a ready server.
         if engine.settings.backend != "auto" or (workers.size > 1 and workers.all_warm()):
             engine.warm_up()
         gc.freeze()  # or each full collection would walk every imported object while requests wait
@@ -151,7 +150,8 @@ class _Server(uvicorn.Server):
 def _config(engine: Engine) -> uvicorn.Config:
     settings = engine.settings
     protocol: Any = partial(BufferedHttpProtocol, ConnectionLimits(settings), RequestLog(engine))
-    return uvicorn.Config(
+    password = settings.ssl_keyfile_password
+    config = uvicorn.Config(
         app_around(engine),
         workers=settings.workers,
         http=protocol,
@@ -165,27 +165,15 @@ def _config(engine: Engine) -> uvicorn.Config:
         timeout_graceful_shutdown=settings.shutdown_timeout_seconds,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
-        ssl_keyfile_password=_key_password(settings),
+        ssl_keyfile_password=password.get_secret_value() if password else None,
         ssl_ca_certs=str(settings.ssl_ca_certs) if settings.ssl_ca_certs else None,
         ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
     )
-
-
-def _check_tls(settings: Settings) -> None:
-    """Load the TLS files once at the start, so that a bad one is reported at once and in a line."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        if certificate := settings.ssl_certfile:
-            context.load_cert_chain(certificate, settings.ssl_keyfile, _key_password(settings))
-        if settings.ssl_ca_certs:
-            context.load_verify_locations(settings.ssl_ca_certs)
+        config.load()  # now, so that a bad file is reported before any kernel compiles
     except OSError as error:
         raise OSError(f"the TLS certificate, key or authorities cannot be used: {error}") from None
-
-
-def _key_password(settings: Settings) -> str:
-    """Return the password or an empty one. Given None, OpenSSL would ask on the terminal."""
-    return settings.ssl_keyfile_password.get_secret_value() if settings.ssl_keyfile_password else ""
+    return config
 
 
 def _seconds_to_stop(settings: Settings) -> float:
