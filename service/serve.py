@@ -119,9 +119,9 @@ class _Server(uvicorn.Server):
         """Stop the server if its back end has failed or its parent asks, and exit on time."""
         engine, deadline = self._engine, None
         while deadline is None or time.monotonic() < deadline:
-            if engine.failure:
+            if failed := engine.failure:
                 self.config.timeout_lame_duck = 0  # it could only refuse what came meanwhile
-            if self._heartbeat() or engine.failure:
+            if self._heartbeat() or failed:
                 engine.draining = self.should_exit = True
             if self.should_exit and self._loop is None:
                 self._exit()
