@@ -106,7 +106,11 @@ def running_server(
     port = port or free_port()
     if ready is None:  # a named back end is ready when its port opens
         ready = "backend" not in settings
-    with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
+    with (
+        # On Windows, a worker that is still exiting keeps the log open.
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        (Path(folder) / "log").open("w") as log,
+    ):
         environment = clean_environment(port=port, **settings)
         process = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log)
         server = Server(process, port, Path(log.name), settings.get("uds"))

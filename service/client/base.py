@@ -133,7 +133,7 @@ class BaseClient(ABC, Generic[Http]):
     async def _compute(self, batch: Batch) -> Array:
         call, region = self._new_call(), batch.output_region
         if self._limits is None and batch.may_need_splitting:
-            await self._learn_limits()
+            await self._run(self._new_call(), self._learn_limits)
         spans = batch.spans(self._limits or {}, self._concurrency)
         remaining = iter(spans)
 
@@ -152,13 +152,14 @@ class BaseClient(ABC, Generic[Http]):
             raise
         return batch.finish()
 
-    async def _learn_limits(self) -> None:
-        question, limits = Message("GET", "info"), None
+    async def _learn_limits(self, call: Call) -> None:
+        question = Message("GET", "info")
         # Of many calls that start together, only those that get the first connections need ask.
         question.is_needed = lambda: self._limits is None
         with suppress(NotFoundError):  # a proxy may hide the route
-            limits = (await self._ask(question)).get("limits")
+            await self._send(call, question)
         if self._limits is None:
+            limits = question.result.get("limits")
             given = limits.items() if isinstance(limits, dict) else ()
             self._limits = {name: it for name, it in given if isinstance(it, int | float)}
 
@@ -172,19 +173,16 @@ class BaseClient(ABC, Generic[Http]):
 
     async def _unregister_released(self) -> None:
         """Have the server unmap dead arrays now. Left alone, it finds them within seconds."""
-        self._check_open()
 
         async def unregister(call: Call) -> None:
             with suppress(LrnError, IndexError):
                 while region := self._shared.released.popleft():
                     await self._send(call, Registration(region, "unregister"))
 
-        if self._shared.released:
+        if self._shared.released and not self._closed:
             await self._run(Call(0, httpx.Timeout(_UNREGISTER_SECONDS)), unregister)
 
     async def _close(self) -> None:
-        if self._closed:
-            return
         self._shared.release()
         try:
             await self._unregister_released()

@@ -148,7 +148,7 @@ def test_a_thread_that_outlives_the_main_one_can_split_a_batch(small_server):
     assert subprocess.check_output(command, cwd=ROOT, text=True).strip() == "0.5"
 
 
-def test_gathered_calls_share_a_few_connections_and_one_question_each(server):
+def test_gathered_calls_share_a_few_connections_and_few_ask_for_limits(server):
     paths, streams = [], set()
 
     async def note(response):
@@ -163,7 +163,7 @@ def test_gathered_calls_share_a_few_connections_and_one_question_each(server):
     oracle.check(np.concatenate(asyncio.run(gathered(x[:, None]))), x, 3, **STRONG)
     assert len(streams) == 32
     asyncio.run(gathered([tensor((2, 33, 64, 64))] * 64))
-    assert paths.count("/info") < 48
+    assert paths.count("/info") == 32
 
 
 @pytest.mark.parametrize("kind", ["threads", "tasks"])
