@@ -54,7 +54,6 @@ class Engine:
         self.passed_over: dict[str, str] = {}
         self.gpu_memory_bytes: int | None = None
         self.failure: str | None = None
-        self.on_failure: Callable[[], object] = lambda: None  # called once, from any thread
         self.warm = self.draining = False
 
         self._chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -146,7 +145,6 @@ class Engine:
         if self.failure is None:
             self.failure = error.detail
             _logger.critical("%s; failing the health checks", error.detail)
-            self.on_failure()
 
     def _on_admission_change(self) -> None:
         admission = self.admission

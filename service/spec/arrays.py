@@ -90,10 +90,10 @@ def check_tensor(
     check_shape(name, shape, layout)
 
 
-def check_alike(name: str, array: Array, first: Array, model: str = "the input") -> None:
+def check_alike(name: str, array: Array, first: Array) -> None:
     if array.shape != first.shape or array.dtype.type is not first.dtype.type:
         raise InvalidTensorError(
-            f"{name}: expected {first.dtype.name} {first.shape} like {model}, "
+            f"{name}: expected {first.dtype.name} {first.shape} like the input, "
             f"found {array.dtype.name} {array.shape}"
         )
 

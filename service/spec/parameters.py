@@ -1,7 +1,6 @@
 """The operator's scalar parameters and their rules, for descriptors and Python calls alike."""
 
 import re
-import struct
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from numbers import Real
@@ -72,8 +71,7 @@ def scalar_fields(parameters: Parameters) -> dict[str, Any]:
 
 
 def to_float32(value: float) -> float:
-    rounded: float = struct.unpack("<f", struct.pack("<f", value))[0]
-    return rounded
+    return float(np.float32(value))
 
 
 def scalar(text: str) -> Any:

@@ -95,15 +95,11 @@ def test_a_gpu_is_ready_before_the_back_end_for_small_tensors_has_compiled(servi
         assert [backend_that_answers(call, x) for x in (X, LARGE)] == ["slow", "pretend"]
 
 
-def test_a_device_that_fails_while_idle_is_reported_once(serving):
+def test_a_device_that_fails_while_idle_fails_the_health_check(serving):
     with serving(PretendGpu) as (engine, call):
-        reports = []
-        engine.on_failure = lambda: reports.append(engine.failure)
         assert call("GET", url="/health/live").status_code == 200
         engine.backend.failed = True
-        wait_until(lambda: reports)
-        engine.fail(BackendUnavailableError("again"))
-        assert reports == ["the device is gone"]
+        wait_until(lambda: engine.failure)
         requests.assert_problem(call("GET", url="/health/live"), 503, "the device is gone")
 
 

@@ -81,7 +81,7 @@ def _folders() -> Iterator[Path]:
 def _is_writable(folder: Path) -> bool:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # tempfile would retry for minutes in a folder that Windows denies.
+        # tempfile would keep retrying in a folder that Windows denies.
         (probe := folder / f"{uuid.uuid4().hex}.tmp").touch()
         probe.unlink()
     except OSError:
