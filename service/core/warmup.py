@@ -1,6 +1,7 @@
 """Chooses the server's back ends, and compiles the kernels that networks commonly use."""
 
 import logging
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import as_completed
 from functools import partial
@@ -16,6 +17,8 @@ from service.spec.data_types import DIRECTML_TYPES, DataType
 from service.spec.parameters import Parameters
 
 _logger = logging.getLogger("lrn")
+# Its own lock is a semaphore of multiprocessing, which a worker's exit would report as leaked.
+tqdm.set_lock(threading.RLock())
 
 
 def choose_warm(name: str, candidates: Iterable[str], compiler: CompileQueue) -> registry.Choice:

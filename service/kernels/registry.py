@@ -3,9 +3,10 @@
 import concurrent.futures.thread  # noqa: F401 (its fork hooks must be registered before ours)
 import logging
 import os
+import signal
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any, Literal, NamedTuple
@@ -61,13 +62,14 @@ def choose(
             f"backend: expected one of auto, {', '.join(BACKENDS)}, found {safe_repr(name)}"
         )
     passed_over: dict[str, str] = {}
+    warn = name == "auto" and not prepare  # any other caller reports the reason itself
     for candidate in candidates if name == "auto" else (name,):
         if prepare:
             with suppress(Exception):  # the self-test then meets the same fault, and names it
                 prepare(construct(candidate))
         if candidate not in _loaded:
             with _loading:
-                _loaded[candidate] = _loaded.get(candidate) or _load(candidate)
+                _loaded[candidate] = _loaded.get(candidate) or _load(candidate, warn)
         if isinstance(loaded := _loaded[candidate], Backend):
             return Choice(loaded, passed_over)
         passed_over[candidate] = loaded
@@ -84,11 +86,31 @@ def lacks_device(name: str) -> bool:
 @cache
 def construct(name: str) -> Backend:
     """The back end's one instance, before its self-test."""
-    backend: Backend = resolve_name(BACKENDS[name].path)()
+    with ctrl_c_deferred():
+        backend: Backend = resolve_name(BACKENDS[name].path)()
     return backend
 
 
-def _load(name: str) -> Backend | str:
+@contextmanager
+def ctrl_c_deferred() -> Iterator[None]:
+    """Hold Ctrl-C until the block ends.
+
+    An interrupted import of Numba cannot be repeated, and its compiler may keep a lock for good.
+    """
+    handler, held = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
+def _load(name: str, warn: bool = False) -> Backend | str:
     """The back end, or why it cannot run."""
     thread_count()  # a bad LRN_THREADS is the caller's error, and no reason to pass over a back end
     try:
@@ -100,9 +122,10 @@ def _load(name: str) -> Backend | str:
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         if "cudaErrorInsufficientDriver" in reason or "cudaErrorNoDevice" in reason:
             reason = f"no NVIDIA GPU with a recent enough driver was found ({reason})"
+        if warn and name in CPU_BACKENDS:
+            _logger.warning("the %s back end is installed but cannot run: %s", name, reason)
     else:
         return backend
-    _logger.debug("the %s back end cannot run: %s", name, reason)
     return reason
 
 

@@ -112,3 +112,19 @@ def test_core_names_no_back_end():
     names = "|".join(registry.BACKENDS)
     for path in (ROOT / "service/core").glob("*.py"):
         assert not re.findall(rf"""["']({names})["']|kernels\.({names})""", path.read_text())
+
+
+class Broken(PlainBackend):
+    def run(self, plan, inputs, out):
+        raise RuntimeError("a bug")
+
+
+def test_in_process_a_broken_back_end_is_passed_over_with_one_warning(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(registry._logger, "warning", lambda text, *it: warnings.append(text % it))
+    monkeypatch.setattr(registry, "_loaded", {})
+    monkeypatch.setattr(registry, "CPU_BACKENDS", names := ("absent", "broken", "numpy"))
+    monkeypatch.setitem(registry.BACKENDS, "absent", registry.Entry("not_installed:Backend"))
+    monkeypatch.setitem(registry.BACKENDS, "broken", registry.Entry(f"{__name__}:Broken"))
+    assert [registry.choose("auto", names).backend.name for _ in range(2)] == ["numpy"] * 2
+    assert warnings == ["the broken back end is installed but cannot run: RuntimeError: a bug"]

@@ -1,6 +1,7 @@
 """A threaded call on the CPU, through Ctrl-C, forks and the end of the main thread."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -12,9 +13,10 @@ from itertools import count
 
 import pytest
 
-from service.kernels import lrn, threads
+from service.kernels import lrn, registry, threads
 from service.kernels.numba import backend as numba_backend
 from service.kernels.numba import thread_pool
+from tests.kernels.plain_backend import PlainBackend
 from tests.samples import tensor
 from tests.servers import ROOT
 
@@ -191,3 +193,22 @@ assert os.wait()[1] == 0
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_fork_while_another_thread_makes_its_first_call():
     subprocess.run([sys.executable, "-c", _FORK_DURING_A_FIRST_CALL], cwd=ROOT, check=True)
+
+
+class InterruptedWhileLoading(PlainBackend):
+    loaded = False
+
+    def __init__(self):
+        signal.raise_signal(signal.SIGINT)
+        type(self).loaded = True
+
+
+def test_ctrl_c_waits_until_a_back_end_has_been_imported(monkeypatch, request):
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    entry = registry.Entry(f"{__name__}:InterruptedWhileLoading")
+    monkeypatch.setitem(registry.BACKENDS, "slow", entry)
+    with pytest.raises(KeyboardInterrupt):
+        registry.choose("slow")
+    assert InterruptedWhileLoading.loaded
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
