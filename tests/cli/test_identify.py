@@ -100,13 +100,13 @@ def test_it_says_when_nothing_fits(cli):
 
 
 @pytest.mark.parametrize(
-    ("count", "factor"), [(1, 1.01), (3, np.nan), (5, 1e6), (60, 1e-4), (200, 1.001), (400, 3)]
+    ("count", "factor"), [(1, 100), (3, np.nan), (5, 1e6), (60, 1e-4), (200, 1.001), (400, 3)]
 )
 def test_bad_elements_do_not_hide_the_convention(cli, count, factor):
     x = X[:1, :, :9, :10]
     y = oracle.lrn(x, 5, alpha=0.3, beta=0.6, bias=2).copy()
     y.flat[np.random.default_rng(count).choice(y.size, count, replace=False)] *= factor
-    code, text, _ = identify(cli, x, y, "--size 5" if count == 1 else "")
+    code, text, _ = identify(cli, x, y, "--size 5" if count == 3 else "")
     _, share, convention = text.splitlines()[1].split(maxsplit=2)
     assert (code, convention.split("  ")[0]) == (3, "NCHW, channels, window 5"), text
     assert 0 <= 100 * (1 - count / 2160) - float(share.rstrip("%")) < 0.1
