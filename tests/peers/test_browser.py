@@ -3,6 +3,7 @@
 import http.server
 import json
 import shutil
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -13,6 +14,12 @@ from tests.samples import tensor
 from tests.servers import ROOT, running_server
 
 pytestmark = pytest.mark.peers
+
+
+@pytest.fixture(scope="module")
+def server():
+    with running_server(backend="numpy", shared_memory=sys.platform == "linux") as running:
+        yield running
 
 
 @pytest.fixture
