@@ -54,6 +54,7 @@ class Admission:
         return sum(map(len, self._queues))
 
     def lane_for(self, size: int, uploaded: bool) -> Lane:
+        """The lane for a request of `size` bytes. Raises if it could never fit."""
         if size > self.largest:
             raise LimitExceededError(
                 f"the request needs {size} bytes of memory, and one may have {self.largest} "

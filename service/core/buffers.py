@@ -25,7 +25,7 @@ Allocator = Callable[[int], Any]
 
 
 def capacity(size: int) -> int:
-    """What a buffer really takes: it is rounded up by at most 1/16, so that near sizes share."""
+    """The bytes that a buffer takes: rounded up by at most 1/16, so near sizes share blocks."""
     if size < SMALLEST_POOLED:
         return size
     step = 1 << (size.bit_length() - 5)
@@ -33,7 +33,7 @@ def capacity(size: int) -> int:
 
 
 def pageable(size: int) -> Any:
-    """Memory mapped from the system. Unlike malloc's, it goes back to the system when dropped."""
+    """Map memory from the system. Unlike malloc's, it goes back to the system when dropped."""
     if not hasattr(mmap, "MAP_PRIVATE"):
         return mmap.mmap(-1, size)
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -57,7 +57,7 @@ class _Idle(NamedTuple):
 
 
 class BufferPool:
-    """Freeing pinned memory waits for the GPU, so `trim` leaves the freeing to another thread."""
+    """Idle blocks, kept for reuse. `run_later` frees them, as pinned ones wait for the GPU."""
 
     def __init__(self, run_later: Callable[[Callable[[], None]], None]) -> None:
         self._run_later = run_later
@@ -73,7 +73,7 @@ class BufferPool:
             return sum(each.size for each in self._collected())
 
     def reuse(self, size: int, allocator: Allocator) -> Array | None:
-        """Bytes with arbitrary contents, or None if they would have to be allocated."""
+        """Return a buffer with arbitrary contents, or None if a large one must be allocated."""
         if size < SMALLEST_POOLED:
             return np.empty(size, np.uint8)
         wanted = (capacity(size), allocator)
@@ -87,7 +87,7 @@ class BufferPool:
         """Like `reuse`, but it allocates if it must. That can block, so keep it off the loop."""
         if (reused := self.reuse(size, allocator)) is not None:
             return reused
-        self._free_trimmed()  # or the old blocks and the new one could together pass the budget
+        self._free_trimmed()  # the old blocks and the new one could together pass the budget
         return self._lend(allocator(capacity(size)), size, allocator)
 
     def trim(self, keep_bytes: float, max_age: float = math.inf) -> None:

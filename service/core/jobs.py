@@ -1,6 +1,7 @@
 """A job is a descriptor that is within the limits, with the back end that will run it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -27,24 +28,18 @@ class Job(NamedTuple):
 
     def run(self, inputs: Mapping[str, Array], out: Array) -> None:
         """Compute into `out`. `inputs` holds those that are not shared."""
-        if self.gpu_operands:
-            with self.backend.own_stream():
-                self._run(inputs, out)
-        else:
-            self._run(inputs, out)
-
-    def _run(self, inputs: Mapping[str, Array], out: Array) -> None:
         descriptor, backend = self.descriptor, self.backend
-        arrays = []
-        for name in descriptor.inputs:
-            array = inputs[name] if name in inputs else self.shared[name].array
-            arrays.append(array.copy("K") if name in self.overlapping else array)
-        if 0 < self.gpu_operands < len(descriptor.operands):
-            backend.compute_mixed(descriptor.parameters, arrays, out)
-        elif self.plan.beta and all(map(is_dense, (*arrays, out))):  # Beta 0 needs no kernel
-            backend.run(self.plan, arrays, out)
-        else:
-            backend.compute(descriptor.parameters, arrays, out)
+        with backend.own_stream() if self.gpu_operands else nullcontext():
+            arrays = []
+            for name in descriptor.inputs:
+                array = inputs[name] if name in inputs else self.shared[name].array
+                arrays.append(array.copy("K") if name in self.overlapping else array)
+            if 0 < self.gpu_operands < len(descriptor.operands):
+                backend.compute_mixed(descriptor.parameters, arrays, out)
+            elif self.plan.beta and all(map(is_dense, (*arrays, out))):  # Beta 0 needs no kernel
+                backend.run(self.plan, arrays, out)
+            else:
+                backend.compute(descriptor.parameters, arrays, out)
 
 
 def make_job(
@@ -53,6 +48,7 @@ def make_job(
     backend: Backend,
     max_tensor_bytes: int,
 ) -> Job:
+    """Plan a descriptor's work on a back end, or raise if a tensor is past the limit."""
     if not shared:
         return _planned(descriptor, backend, max_tensor_bytes, ())
     itemsize = descriptor.output.dtype.itemsize

@@ -96,7 +96,7 @@ class LrnRequest:
         return await self.run(lambda: envelope.as_utf8(text, converted), len(text))
 
     async def _read_to_end(self) -> Array:
-        """The reservation grows with the body while it can. After that the body goes to disk."""
+        """Read a body of unknown length. If its reservation cannot grow, it waits on disk."""
         async with self.engine.spool.file() as file:
             while piece := await self._body.read(PIECE_BYTES):
                 cost = _with_overhead(_JSON_EXPANSION * capacity(file.size + len(piece)))
@@ -142,7 +142,7 @@ class LrnRequest:
             await file.read_into(memoryview(self._text))
 
     async def buffer(self, job: Job, size: int) -> Array:
-        """Bytes for a tensor that `admit` has counted."""
+        """Take a buffer for a tensor that `admit` has counted."""
         self._has_tensors = True
         return await self._take(size, job.allocator)
 
@@ -152,7 +152,7 @@ class LrnRequest:
         return await asyncio.to_thread(pool.take, size, allocator) if reused is None else reused
 
     async def compute(self, job: Job, inputs: Mapping[str, Array]) -> Array:
-        """Returns the output's bytes, or None if they went to shared memory."""
+        """Run the job, and return the output's bytes, or None if they went to shared memory."""
         shared, tensor, backend = job.shared_output, job.descriptor.output, job.backend
         memory: Array = None if shared else await self.buffer(job, tensor.length)
         if not shared and tensor.length > tensor.packed_bytes:

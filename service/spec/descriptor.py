@@ -16,7 +16,6 @@ from .data_types import DataType
 from .fields import respelled, validated
 from .hints import folded
 from .parameters import (
-    SCALAR_NAMES,
     UINT_MAX,
     EvenWindow,
     Parameters,
@@ -130,14 +129,11 @@ class Descriptor(DirectMLModel):
         scalars: Mapping[str, Any],
         data_type: DataType,
         sizes: Sequence[int],
-        input_strides: Sequence[Sequence[int] | None] = (),
+        all_strides: Sequence[Sequence[int] | None],
     ) -> Self:
-        """For forms in which the tensors describe themselves."""
-        try:
-            fields = respelled(scalars, SCALAR_NAMES)
-        except ValueError as error:
-            raise InvalidDescriptorError(f"parameters: {error}") from None
-        for name, strides in zip(cls.tensor_names, input_strides or [None], strict=False):
+        """Build a descriptor from scalar fields, and its tensors' type, sizes and strides."""
+        fields = dict(scalars)
+        for name, strides in zip(cls.tensor_names, all_strides, strict=True):
             fields[name] = {"DataType": data_type.name, "Sizes": sizes, "Strides": strides}
         return cls.parse_cached(fields)
 
@@ -171,7 +167,7 @@ class Descriptor(DirectMLModel):
         return Parameters(*(getattr(self, name) for name in Parameters._fields))
 
     def normalised(self) -> dict[str, Any]:
-        """Canonical names, with the operator's defaults filled in and the tensors first."""
+        """The fields by their canonical names, with defaults filled in and the tensors first."""
         tensors = {
             name: {"DataType": tensor.data_type}
             | tensor.model_dump(mode="json", by_alias=True, exclude_defaults=True)
@@ -191,7 +187,7 @@ class Descriptor(DirectMLModel):
         return hash(self.as_json)
 
     def for_directml(self) -> dict[str, Any]:
-        """Only DirectML's own fields. Refuses what this service takes and DirectML does not."""
+        """The fields that DirectML has. Raises if only this service would take the descriptor."""
         if self.even_window == "BEHIND" and self.local_size % 2 == 0:
             raise InvalidDescriptorError(
                 "EvenWindow: DirectML puts an even window's extra element AHEAD, found BEHIND"
@@ -239,7 +235,7 @@ def _parse_cached(kind: type[Descriptor], text: bytes, what: str) -> Descriptor:
 
 
 def parse_either(document: Any) -> Descriptor:
-    """A descriptor of the gradient if its type or its tensors say so, else of the operator."""
+    """Parse a descriptor of either kind. Its type or its tensors tell if it is the gradient's."""
     return (LrnGradDescriptor if _is_gradient(document) else LrnDescriptor).parse(document)
 
 

@@ -21,7 +21,7 @@ def folded(name: str) -> str:
 
 
 def hint(name: str, known: Collection[str]) -> str:
-    """A clause that follows the complaint about `name`."""
+    """Suggest what was meant by the unknown `name`, as the end of an error message."""
     by_folded, wanted = {folded(each): each for each in known}, folded(name)[:64]
     if wanted in _PRESETS_WITH and "localsize" in by_folded:
         return f"it is another framework's, so use the preset {_PRESETS_WITH[wanted]}"

@@ -21,7 +21,7 @@ Flag = Literal["NONE", "OWNED_BY_DML"]
 
 
 def _enum(choices: Any, prefix: str, first: int) -> Callable[[Any], Any]:
-    """A rule for an enum of directml.h: by name, long or short, or by number."""
+    """Make a validator for an enum of directml.h, given by its long or short name, or number."""
     by_name, by_number = one_of(choices, prefix), dict(enumerate(get_args(choices), first))
     return lambda value: by_name(
         by_number.get(value, value) if type(value) in (int, float) else value
@@ -129,7 +129,7 @@ class TensorDescriptor(DirectMLModel):
         return self
 
     def check_for_directml(self) -> None:
-        """The rules that DirectML has and this service does not need."""
+        """Apply the rules that DirectML has and this service does not need."""
         if self.total_tensor_size_in_bytes % 4:
             raise ValueError(
                 "DirectML needs a TotalTensorSizeInBytes that is a multiple of 4, "
@@ -153,6 +153,7 @@ class TensorDescriptor(DirectMLModel):
 
     @cached_property
     def extent(self) -> int:
+        """Bytes from the start of the first element to the end of the last."""
         steps = zip(self.sizes, self.byte_strides, strict=True)
         return sum((size - 1) * stride for size, stride in steps) + self.dtype.itemsize
 
@@ -163,6 +164,7 @@ class TensorDescriptor(DirectMLModel):
 
     @cached_property
     def accepted_lengths(self) -> list[int]:
+        """The lengths that a request's bytes may have: exact, rounded up to 4, or declared."""
         return sorted({self.extent, (self.extent + 3) & -4, self.length})
 
     def view(self, memory: Array, offset: int = 0) -> Array:
@@ -176,7 +178,7 @@ class TensorDescriptor(DirectMLModel):
         )
 
     def overlaps_itself(self) -> bool:
-        """Raises numpy.exceptions.TooHardError if finding out would take too long."""
+        """Whether two elements share an address. Raises TooHardError if that is slow to tell."""
         if self.strides is None or self.packed_bytes > self.extent:
             return self.strides is not None
         return overlaps_itself(self.outline())

@@ -31,7 +31,7 @@ async def read_envelope(
 async def job(
     exchange: Exchange, descriptor: Descriptor, references: Mapping[str, Reference]
 ) -> Job:
-    """The job, with the tensors that the request gives by reference found in their regions."""
+    """Make the job, and find the tensors that are given by reference in their regions."""
     shared = {}
     if references:
         regions = await allowed_regions(exchange.http)
@@ -54,7 +54,7 @@ class TextInput(NamedTuple):
 
     @property
     def buffer_bytes(self) -> int:
-        """Text that is far too short is refused here, before any memory is taken for it."""
+        """The decoded size. It refuses text that is far too short, before memory is taken."""
         if self.text.is_string:
             return min(self.tensor.accepted_lengths[-1], len(self.text.text) * 3 // 4)
         if (count := math.prod(self.shape)) > max(self.numbers_bytes, PIECE_BYTES):
@@ -88,6 +88,7 @@ class TextInput(NamedTuple):
 async def admit(
     exchange: Exchange, job: Job, texts: Collection[TextInput], raw_bytes: Sequence[int] = ()
 ) -> None:
+    """Reserve memory for inputs still in text, and for raw ones of the given sizes."""
     buffers = [each.buffer_bytes for each in texts]
     longest_numbers = max((each.numbers_bytes for each in texts), default=0)
     await exchange.request.admit(job, [*buffers, *raw_bytes], longest_numbers)

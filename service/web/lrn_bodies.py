@@ -27,9 +27,9 @@ from service.web.exchange import Exchange
 from service.web.json_bodies import TextInput
 from service.web.schemas import RegionReference
 from service.web.transfer import Transfer
-from service.wire import BINARY, JSON, NPY, binary, npy, numbers, query
+from service.wire import BINARY, JSON, NPY, binary, npy, numbers
 from service.wire.envelope import may_be_json
-from service.wire.scalars import Scalars
+from service.wire.scalars import Scalars, parse_query
 
 # What curl and a browser's fetch send when the caller names no type.
 _UNDECLARED = ("", "application/x-www-form-urlencoded", "text/plain")
@@ -37,11 +37,12 @@ _NUMBERS_AS_TEXT = re.compile(rb"[\[\s]*-?[\d.]+(e[-+]?\d+)?[\],;\s][-+.,;\de\[\
 
 
 async def operate(exchange: Exchange, kind: type[Descriptor]) -> Response:
+    """Answer a request in whichever form it has."""
     declared = _media_type(exchange.headers)
     form = declared if declared in _FORMS else await _recognise(exchange, declared)
     # Parameters in a place that the form does not read would be ignored without a word.
     if form != NPY and exchange.http.scope["query_string"]:
-        names = map(folded, query.parse(exchange.http.scope["query_string"]))
+        names = map(folded, exchange.http.query_params)
         advice = next(filter(None, map(NOT_IN_DESCRIPTORS.get, names)), "use the descriptor")
         raise InvalidDescriptorError(
             f"query: only {NPY} takes parameters there, found {form}; {advice}"
@@ -98,29 +99,26 @@ async def _binary(exchange: Exchange, kind: type[Descriptor]) -> Response:
         )
     job = request.engine.job(kind.from_json(texts[0], "LRN-Descriptor"))
     tensors = job.descriptor.inputs
-    # A wrong length is refused before the upload, if the headers give it.
-    starts = None if body.length is None else binary.offsets(tensors, body.length)
+    if body.length is not None:
+        binary.offsets(tensors, body.length)  # a wrong length is refused before the upload
     size = body.length or binary.longest(tensors)
     await request.admit(job, [size, binary.realigning_bytes(tensors)])
     memory = await request.buffer(job, size)
     length = await body.fill(memory.data)
     if await body.peek(1):
         raise binary.wrong_length(tensors, "more")
-    if starts is None or length != size:
-        starts = binary.offsets(tensors, length)
+    starts = zip(tensors.items(), binary.offsets(tensors, length), strict=True)
     # curl names the same type for text as for bytes, and text may happen to have the right length.
     is_text = _NUMBERS_AS_TEXT.fullmatch(memory.data, 0, min(length, 256))
     if is_text and _media_type(exchange.headers) != BINARY:
         raise _text_as_binary("numbers as text")
-    inputs = {
-        name: tensors[name].view(memory, at) for name, at in zip(tensors, starts, strict=True)
-    }
+    inputs = {name: tensor.view(memory, at) for (name, tensor), at in starts}
     return responses.raw_reply(exchange, BINARY, b"", await request.compute(job, inputs))
 
 
 async def _npy(exchange: Exchange, kind: type[Descriptor]) -> Response:
     http, body, request = exchange.http, exchange.body, exchange.request
-    scalars, names = Scalars.read(query.parse(http.scope["query_string"])), kind.input_names()
+    scalars, names = Scalars.read(parse_query(http.scope["query_string"])), kind.input_names()
     headers: list[npy.Header] = []
     memories = {}
     for name in names:
@@ -173,10 +171,8 @@ async def _json(exchange: Exchange, kind: type[Descriptor]) -> Response:
     inputs = {each.name: await each.decode(exchange, job) for each in sources}
     output = await exchange.request.compute(job, inputs)
 
-    document = {
-        "descriptor": orjson.Fragment(descriptor.as_json),
-        output_name: fields.get(output_name),
-    }
+    normalised = orjson.Fragment(descriptor.as_json)
+    document = {"descriptor": normalised, output_name: fields.get(output_name)}
     if output_name in references:
         return responses.json_reply(exchange, document)
     if not as_numbers:

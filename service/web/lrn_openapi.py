@@ -18,7 +18,7 @@ from service.wire import BINARY, JSON, NPY
 
 _TENSOR = {"DataType": "FLOAT32", "Sizes": [1, 3, 1, 1]}
 _DESCRIPTOR = {"InputTensor": _TENSOR, **openapi.EXAMPLE_SCALARS}
-_ERRORS = openapi.errors(400, 401, 408, 413, 415, 422, 503)
+_ERRORS = openapi.errors(400, 401, 408, 415, 422, 503)
 
 
 def json_form(kind: type[Descriptor], summary: str) -> Json:

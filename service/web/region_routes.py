@@ -2,14 +2,13 @@
 
 import asyncio
 import ipaddress
-from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel
 
-from service.core.regions import CudaRegion, Region, Regions, SystemRegion
+from service.core.regions import CudaRegion, Regions, SystemRegion
 from service.errors import ForbiddenError, InvalidDescriptorError, safe_repr
 from service.spec.fields import Model, validated
 from service.web import openapi
@@ -74,9 +73,9 @@ def _registration(model: type[BaseModel], **example: Any) -> Json:
 )
 async def register_system_region(regions: AllowedRegions, http: Request) -> None:
     """Name a range of a file in /dev/shm."""
-    given = await _read(http, SystemRegistration)
+    name, given = await _read(http, SystemRegistration)
     open_region = partial(SystemRegion, given.key, given.offset, given.byte_size)
-    await _register(http, regions, given.byte_size, open_region)
+    await asyncio.to_thread(regions.register, name, given.byte_size, open_region)
 
 
 @router.post(
@@ -88,25 +87,20 @@ async def register_system_region(regions: AllowedRegions, http: Request) -> None
 )
 async def register_cuda_region(regions: AllowedRegions, http: Request) -> None:
     """Name a GPU allocation, by the handle that cudaIpcGetMemHandle gave."""
-    given = await _read(http, CudaRegistration)
-    open_region = partial(
-        CudaRegion, regions.backend(), given.raw_handle.b64, given.device_id, given.byte_size
-    )
-    await _register(http, regions, given.byte_size, open_region)
+    name, given = await _read(http, CudaRegistration)
+    handle, size = given.raw_handle.b64, given.byte_size
+    open_region = partial(CudaRegion, regions.backend(), handle, given.device_id, size)
+    await asyncio.to_thread(regions.register, name, size, open_region)
 
 
-async def _read(http: Request, model: type[Model]) -> Model:
-    return validated(model, await BodyReader(transfer_of(http.scope)).short_json("body"), "body")
-
-
-async def _register(
-    http: Request, regions: Regions, size: int, opener: Callable[[], Region]
-) -> None:
+async def _read(http: Request, model: type[Model]) -> tuple[str, Model]:
+    """Return a new region's name, and the body that describes it."""
     if len(name := http.path_params["name"]) > _MAX_NAME_LENGTH:
         raise InvalidDescriptorError(f"name: expected at most {_MAX_NAME_LENGTH} characters")
     if "\N{REPLACEMENT CHARACTER}" in name:  # the server puts it for bad bytes, so names collide
         raise InvalidDescriptorError("name: expected percent-encoded UTF-8, found other bytes")
-    await asyncio.to_thread(regions.register, name, size, opener)
+    body = await BodyReader(transfer_of(http.scope)).short_json("body")
+    return name, validated(model, body, "body")
 
 
 def _add_status_and_unregister(kind: str, named: bool) -> None:

@@ -111,7 +111,7 @@ class _StreamedReply(Response):
 
 
 def _slices(view: memoryview) -> Iterator[Piece]:
-    """Views of the buffer, and then a copy of its tail, so that the transport lets go of it."""
+    """Yield views of the buffer, then a copy of its tail, so no view stays in the transport."""
     tail = max(0, len(view) - _TAIL_BYTES)
     for start in range(0, tail, _SLICE_BYTES):
         yield view[start : min(start + _SLICE_BYTES, tail)]

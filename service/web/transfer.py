@@ -48,7 +48,7 @@ class ClientGoneError(Exception):
 
 
 class Pace:
-    """A transfer may not stall for `timeout`, nor fall that far behind the slowest allowed rate."""
+    """A deadline: a client may not stall for `timeout`, nor lag that far behind the least rate."""
 
     def __init__(self, timeout: float, bytes_per_second: int) -> None:
         self.timeout, self.bytes_per_second = timeout, bytes_per_second

@@ -2,7 +2,6 @@
 
 import re
 from typing import Any
-from urllib.parse import parse_qsl
 
 import orjson
 from fastapi import Request, Response
@@ -39,7 +38,7 @@ _OPERATOR_NAMES = frozenset(map(folded, scalars.NAMES))
 
 
 async def infer(exchange: Exchange, kind: type[Descriptor], reply: dict[str, Any]) -> Response:
-    """`reply` has the fields that name the model."""
+    """Answer an inference request. `reply` starts with the fields that name the model."""
     _check_query(exchange.http)
     parts = await json_bodies.read_envelope(exchange, ["data"], await _json_length(exchange))
     request = validated(InferRequest, parts.document, "request")
@@ -72,8 +71,8 @@ async def infer(exchange: Exchange, kind: type[Descriptor], reply: dict[str, Any
 
 
 def _check_query(http: Request) -> None:
-    """Clients and proxies add query names of their own, so only the operator's are refused."""
-    for name, _ in parse_qsl(http.scope["query_string"].decode("latin-1"), keep_blank_values=True):
+    """Refuse the operator's parameters in the query. Clients and proxies add other names."""
+    for name in http.query_params:
         if folded(name) in _OPERATOR_NAMES:
             raise InvalidDescriptorError(
                 f"query: {safe_repr(name)} goes in the request's parameters, or in LRN-Descriptor"
@@ -81,6 +80,7 @@ def _check_query(http: Request) -> None:
 
 
 async def _json_length(exchange: Exchange) -> int | None:
+    """The length of the JSON that starts the body, or None if it is the whole body."""
     text = exchange.headers.get(_HEADER_LENGTH)
     if text is None:
         start = await exchange.body.peek(4096)
@@ -100,7 +100,7 @@ async def _json_length(exchange: Exchange) -> int | None:
 
 
 def _parameters(request: InferRequest, http: Request) -> dict[str, Any]:
-    """The request's own, and those in the LRN-Descriptor header, which perf_analyzer can send."""
+    """Merge the request's parameters with LRN-Descriptor's, the only ones perf_analyzer sends."""
     given = {
         name: value
         for name, value in (request.parameters or {}).items()

@@ -73,7 +73,7 @@ _REPLY = object_of(
     "POST",
     "/infer",
     openapi.result({JSON: {"schema": _REPLY}})
-    | errors(400, 401, 403, 404, 408, 409, 413, 415, 503, inference=True),
+    | errors(400, 401, 403, 404, 408, 409, 415, 503, inference=True),
     summary="Run the model lrn or lrn_grad",
     description="Triton's binary tensor extension works too, for clients that know it.",
     requestBody=openapi.request_body(openapi.ref("InferRequest"), {"numbers": _EXAMPLE}),

@@ -15,7 +15,7 @@ _UNFINISHED_ESCAPE = re.compile(rb"\\(u[0-9a-fA-F]{0,3})?\Z")
 
 
 def decode(name: str, text: memoryview) -> Iterator[bytes]:
-    """The decoded bytes, in pieces."""
+    """Yield the decoded bytes in pieces. `name` is the field that an error names."""
     if bytes(text[:5]) == b"data:":
         raise MalformedRequestError(
             f"{name}: expected base64, found a data: URL; send only what follows its comma"

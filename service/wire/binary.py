@@ -14,7 +14,7 @@ def longest(tensors: Tensors) -> int:
 
 
 def realigning_bytes(tensors: Tensors) -> int:
-    """The memory for repacking, if padding of an odd length may leave the second one unaligned."""
+    """The memory for repacking the second tensor, if the first one's padding may misalign it."""
     first, *others = tensors.values()
     unaligned = others and first.length % first.dtype.itemsize
     return 2 * first.packed_bytes if unaligned else 0

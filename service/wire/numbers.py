@@ -26,7 +26,7 @@ def is_nested(text: memoryview) -> bool:
 
 
 def decode(name: str, text: memoryview, out: Array) -> None:
-    """Fill the packed array `out`."""
+    """Parse a JSON array into `out`, a packed array whose shape any nesting must match."""
     flat = out.reshape(-1)
     shape = out.shape if is_nested(text) else flat.shape
     count, shaped = 0, True
@@ -47,7 +47,7 @@ def decode(name: str, text: memoryview, out: Array) -> None:
 
 
 def _pieces(name: str, text: memoryview) -> Iterator[bytes]:
-    """The text cut at commas, which are dropped."""
+    """Cut the text into pieces at commas, and drop those commas."""
     start = 0
     while len(text) - start > PIECE_BYTES:
         ahead = bytes(text[start : start + PIECE_BYTES])
@@ -113,7 +113,7 @@ def _brackets_fit(piece: bytes, first: int, shape: tuple[int, ...]) -> bool:
 
 
 def encode(array: Array) -> Iterator[bytes]:
-    """JSON nested like the array, with digits enough to give each element back exactly."""
+    """Yield JSON nested like the array, with enough digits to restore each element exactly."""
     if array.size <= _PIECE_ELEMENTS:
         yield _dump(array)
         return

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
+from urllib.parse import parse_qsl
 
 from .. import presets
 from ..errors import InvalidDescriptorError
@@ -10,10 +11,18 @@ from ..spec.data_types import DataType
 from ..spec.descriptor import Descriptor
 from ..spec.fields import respelled
 from ..spec.hints import folded
+from ..spec.jsontext import check_size, unique_keys
 from ..spec.layouts import NCHW, Layout, in_nchw_order, parse_layout
-from ..spec.parameters import SCALAR_NAMES, checked
+from ..spec.parameters import SCALAR_NAMES, checked, scalar
 
 NAMES = (*SCALAR_NAMES, "Layout", "Preset")
+
+
+def parse_query(query: bytes) -> dict[str, Any]:
+    check_size(len(query), "query")
+    # No value holds a space, so a plus sign is the one of 1e+3.
+    pairs = parse_qsl(query.decode("latin-1").replace("+", "%2B"), keep_blank_values=True)
+    return unique_keys([(name, scalar(text)) for name, text in pairs])
 
 
 class Scalars(NamedTuple):
@@ -46,7 +55,7 @@ class Scalars(NamedTuple):
         shape: Sequence[int],
         fortran_order: Sequence[bool],
     ) -> Descriptor:
-        """For dense inputs of `shape`, and an output with the same axes in C order."""
+        """Build the descriptor of dense inputs of `shape`, and of a like output in C order."""
         sizes = in_nchw_order(shape, self.layout, missing=1)
         strides = [self._strides(shape, fortran) for fortran in (*fortran_order, False)]
         return kind.from_scalars(self.fields, data_type, sizes, strides)

@@ -17,7 +17,7 @@ import numpy as np
 from service.errors import LrnError
 from service.spec import jsontext
 from service.spec.descriptor import parse_either
-from service.wire import base64_text, envelope, npy, numbers, query
+from service.wire import base64_text, envelope, npy, numbers, scalars
 from tests import requests
 from tests.samples import tensor
 
@@ -120,10 +120,10 @@ def npy_file(data):
 
 def query_string(data):
     pairs = parse_qsl(data.decode("latin-1").replace("+", "%2B"), keep_blank_values=True)
-    scalars = parsed(lambda: query.parse(data), len(dict(pairs)) == len(pairs) < 1000)
-    if scalars is not None:
-        assert list(scalars) == [name for name, _ in pairs]
-        for (_, text), value in zip(pairs, scalars.values(), strict=True):
+    given = parsed(lambda: scalars.parse_query(data), len(dict(pairs)) == len(pairs) < 1000)
+    if given is not None:
+        assert list(given) == [name for name, _ in pairs]
+        for (_, text), value in zip(pairs, given.values(), strict=True):
             if isinstance(value, bool):
                 assert str(value).lower() == text.lower()
             elif isinstance(value, str):
@@ -131,7 +131,7 @@ def query_string(data):
                 assert not re.fullmatch(r"-?[0-9]+(\.[0-9]+)?|true|false", text)
             else:
                 assert float(value) == float(text)
-    return scalars is not None
+    return given is not None
 
 
 _X = tensor((1, 2, 1, 2))

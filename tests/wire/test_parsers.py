@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from service import errors
 from service.spec import jsontext
-from service.wire import base64_text, envelope, npy, numbers, query
+from service.wire import base64_text, envelope, npy, numbers, scalars
 from tests.samples import tensor
 from tests.wire import targets
 
@@ -47,8 +47,9 @@ def test_every_seed_is_accepted_and_a_parser_that_refuses_all_fails(target, monk
     def refuse(*_):
         raise errors.MalformedRequestError("no")
 
-    parsers = {base64_text: "decode", numbers: "decode", envelope: "split", query: "parse"}
-    for module, name in (parsers | {npy: "parse_header", jsontext: "parse_bytes"}).items():
+    parsers = {base64_text: "decode", numbers: "decode", envelope: "split"}
+    more = {npy: "parse_header", jsontext: "parse_bytes", scalars: "parse_query"}
+    for module, name in (parsers | more).items():
         monkeypatch.setattr(module, name, refuse)
     with pytest.raises(AssertionError, match="valid input was refused"):
         list(map(target, targets.SEEDS[target]))
