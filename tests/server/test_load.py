@@ -61,18 +61,23 @@ def test_a_flood_of_large_uploads():
 
 
 @pytest.mark.slow
-def test_slow_readers_get_their_own_bytes(server):
+def test_slow_readers_get_their_own_bytes(numpy_server):
+    server = numpy_server
+
     def call(seed):
-        x = tensor((1, 8, 400, 400), seed=seed)
+        # No two requests have an element alike, and with Beta 0 the reply is the input.
+        x = (np.arange(8 * 400 * 400, dtype="i4") + ((seed + 4) << 21)).view("f4")
+        x = x.reshape(1, 8, 400, 400)
+        headers = requests.binary_headers(requests.descriptor(x, Beta=0))
         with socket.socket() as connection:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
             connection.connect(("127.0.0.1", server.port))
-            connection.sendall(head(x, Connection="close") + x.tobytes())
+            connection.sendall(head(x, Connection="close", **headers) + x.tobytes())
             reply = bytearray()
             while piece := connection.recv(1 << 16):
                 reply += piece
                 time.sleep(seed % 4 / 1000)
-        oracle.check(np.frombuffer(reply[-x.nbytes :], x.dtype).reshape(x.shape), x, 3, **STRONG)
+        assert zlib.crc32(reply[-x.nbytes :]) == zlib.crc32(x)
 
     with ThreadPoolExecutor(24) as pool:
         list(pool.map(call, range(72)))
@@ -82,9 +87,7 @@ def test_slow_readers_get_their_own_bytes(server):
 @pytest.fixture(scope="module")
 def impatient():
     timeouts = {f"{stage}_timeout_seconds": 0.7 for stage in ("header", "upload", "download")}
-    with running_server(
-        backend="numpy", memory_budget_bytes="64MiB", queue_timeout_seconds=0.1, **timeouts
-    ) as server:
+    with running_server(backend="numpy", memory_budget_bytes="64MiB", **timeouts) as server:
         yield server
 
 
@@ -97,7 +100,8 @@ def test_headers_have_a_deadline_and_a_size(impatient):
         slow.sendall(b"POST /lrn HTTP/1.1\r\nHost:")
         long.sendall(b"POST /lrn HTTP/1.1\r\nHost: " + b"x" * (129 << 10))
         assert read_reply(long)[0] == 413
-        assert read_reply(slow)[0] == 408
+        status, _, body = read_reply(slow)
+        assert (status, b"0.7 s" in body) == (408, True)
         assert silent.recv(1) == b""
 
 
@@ -107,6 +111,7 @@ def test_a_stalled_upload_gives_way(impatient):
         wait_until(lambda: impatient.metric("lrn_budget_used_bytes") > 0)
         status, _, body = read_reply(stalled)
         assert (status, json.loads(body)["code"]) == (408, "upload_timeout")
+        assert b"stalled for 0.7 s" in body
     assert checksum_of_reply(impatient, LARGE)[0] == 200
 
 
@@ -129,7 +134,7 @@ def test_a_stalled_download_gives_way(impatient):
     before = impatient.metric(gone)
     with impatient.connect() as stalled:
         stalled.sendall(head(LARGE) + LARGE.tobytes())
-        wait_until(lambda: impatient.metric(gone) > before)
+        wait_until(lambda: impatient.metric(gone) > before, 10)  # the default would take 15 s
         assert impatient.metric("lrn_budget_used_bytes") == 0
 
 
@@ -154,7 +159,22 @@ def test_a_client_that_closes_after_one_request_gets_the_status_too(crowded):
     request = urllib.request.Request(crowded.url + "/lrn", LARGE.tobytes(), headers)
     with budget_held(crowded), pytest.raises(urllib.error.HTTPError, match="503") as refusal:
         urllib.request.urlopen(request)
-    refusal.value.close()
+    with refusal.value as reply:
+        assert b"queue is full" in reply.read()
+
+
+@pytest.mark.slow
+def test_the_queue_has_a_deadline():
+    with (
+        running_server(
+            backend="numpy", memory_budget_bytes="64MiB", queue_timeout_seconds=0.1
+        ) as server,
+        budget_held(server),
+        server.connect() as connection,
+    ):
+        connection.sendall(head(LARGE, Expect="100-continue"))
+        status, _, body = read_reply(connection)
+        assert (status, b"for 0.1 s" in body) == (503, True)
 
 
 def test_a_refusal_comes_before_the_body_is_asked_for(crowded):
