@@ -80,6 +80,21 @@ def test_both_forms_are_valid_and_lead_back(cli, opset, declared):
     assert operators("back.onnx") == ["LRN"]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"alpha": 1e-4, "beta": 2, "bias": 0, "declared": "float16[2, 8, 3, 4]"},
+        {"alpha": -0.01, "beta": 0.75, "bias": 2},
+        {"alpha": 1, "beta": 3, "bias": -100},
+        {"alpha": 0, "beta": 0.6, "bias": 2},
+    ],
+)
+def test_unusual_parameters_are_confirmed(cli, options):
+    save_layer(**options)
+    assert rewritten(cli) == {"y": None}
+    assert cli("check out.onnx") == cli("check m.onnx")
+
+
 @pytest.mark.parametrize("outlier", [np.nan, np.inf, 1e15])
 def test_an_outlier_stays_in_its_own_windows(cli, outlier):
     save_layer(3)

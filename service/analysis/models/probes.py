@@ -157,12 +157,14 @@ def _widened(array: Array) -> Array:
 
 
 def _seeded(shape: Sequence[int], parameters: Parameters, dtype: Any) -> Array:
-    """Values of a size at which both the window and the bias matter, and do not cancel."""
+    """Values large enough for the window to matter, with which D stays positive and moderate."""
     if math.prod(shape) > _MAX_ELEMENTS:
         raise ValueError(f"its input has more than {_MAX_ELEMENTS} elements")
     size, alpha, _, bias = parameters[:4]
-    scale = math.sqrt(abs(bias / alpha)) if alpha and bias else 1
-    scale *= 0.5 if alpha < 0 else math.sqrt(size) * (4 if bias < 0 else 1)
+    if alpha < 0:
+        scale = math.sqrt(abs(bias / alpha)) / 2
+    else:
+        scale = math.sqrt(size * max(bias, -16 * bias, 1) / (alpha or 1))
     reach = 1e4 if dtype == np.float16 else 1e18
     rng = np.random.default_rng(0)
     values = rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape)
