@@ -10,7 +10,6 @@ from pydantic import (
     ConfigDict,
     Field,
     StrictBool,
-    StrictInt,
     WithJsonSchema,
     model_validator,
 )
@@ -108,7 +107,7 @@ class _TensorParameters(_Strict):
 
 
 class InputParameters(_TensorParameters):
-    binary_data_size: Annotated[StrictInt, Field(ge=0)] | None = None
+    binary_data_size: _Count | None = None
 
 
 class OutputParameters(_TensorParameters):
@@ -117,7 +116,7 @@ class OutputParameters(_TensorParameters):
 
 class InferInput(_Strict):
     name: str
-    shape: Annotated[list[StrictInt], Field(min_length=1, max_length=4)]
+    shape: Annotated[list[_Size], Field(min_length=1, max_length=4)]
     datatype: Literal["FP32", "FP16"]
     parameters: InputParameters | None = None
     data: Annotated[Any, WithJsonSchema({"type": "array", "items": {}})] = Field(

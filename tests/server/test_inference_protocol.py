@@ -104,7 +104,8 @@ def test_errors_that_the_client_can_show(client, model, inputs, parameters, word
 
 
 def test_nested_data_gets_flat_data_back(server):
-    inputs = [{"name": "input", "shape": X.shape, "datatype": "FP32", "data": X.tolist()}]
+    shape = list(map(float, X.shape))  # as some JSON writers spell whole numbers
+    inputs = [{"name": "input", "shape": shape, "datatype": "FP32", "data": X.tolist()}]
     reply = server.http.post(INFER, json={"parameters": SCALARS, "inputs": inputs}).json()
     oracle.check(np.array(reply["outputs"][0]["data"], "f4").reshape(X.shape), X, 3, **STRONG)
 
