@@ -54,7 +54,7 @@ def tile_plane(variants: Iterable[Variant], height: int, width: int) -> PlaneTil
 
 def _plane_tilings(variant: Variant, height: int, width: int) -> Iterator[PlaneTiling]:
     sector = _SECTOR_BYTES // variant.data_type.itemsize
-    split_cost, odd_cost, thread_costs = _MEMORY_BOUND if _is_memory_bound(variant) else _USUAL
+    split_cost, odd_cost, thread_costs = _MEMORY_BOUND if variant.is_memory_bound else _USUAL
     thread_cost = thread_costs.get(variant.threads, 1)
     for columns in {min(width, variant.threads // rows) for rows in range(1, 65)}:
         for rows in {min(height, variant.threads // columns // share) for share in (1, 2, 3)}:
@@ -72,12 +72,6 @@ def _plane_tilings(variant: Variant, height: int, width: int) -> Iterator[PlaneT
                 # A long window is more work, beside which the stores matter less.
                 cost *= 1 + store_cost / max(variant.halo / 4, 1) / across.pitch
             yield PlaneTiling(cost, block_tiles, down, across, variant)
-
-
-def _is_memory_bound(variant: Variant) -> bool:
-    """The FLOAT32 spatial region of NHWC, forward. Idle threads cost it less than short rows."""
-    spatial_nhwc = variant.over_height and not variant.over_width
-    return spatial_nhwc and not variant.gradient and variant.data_type.itemsize == 4
 
 
 def tile_depth(variant: Variant, depth: int, threads: int) -> Tiling:

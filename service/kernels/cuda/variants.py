@@ -38,6 +38,16 @@ class Variant(NamedTuple):
         """The neighbours that a result needs along one axis. A gradient reaches twice as far."""
         return (self.behind + self.ahead) * (2 if self.gradient else 1)
 
+    @property
+    def is_memory_bound(self) -> bool:
+        """Whether it is a short FLOAT32 forward window over the height and width of NHWC.
+
+        There idle threads cost little, and a tile's short rows cost much.
+        """
+        spatial_nhwc = self.over_height and not self.over_width
+        light = self.data_type is DataType.FLOAT32 and not self.gradient and self.halo <= 4
+        return spatial_nhwc and light
+
     def source(self) -> str:
         constants: list[tuple[str, int]] = [
             (each.name, each is self.data_type) for each in DataType
@@ -134,11 +144,10 @@ def sliding(
     variant = variant._replace(over_depth=depth, over_height=height, over_width=width)
     if height and width:  # which block wastes least on its halo depends on the plane
         shapes = [(256, 4), (512, 4), (1024, 4)]
-    elif height and gradient:
-        halo = behind + ahead
-        shapes = [(512, 4)] if halo <= 2 else [(256, 8), (512, 4)] if halo <= 4 else [(256, 8)]
+    elif variant.is_memory_bound:
+        shapes = [(256, 8), (512, 8)]
     elif height:
-        shapes = [(256, 8), (512, 8)] if data_type.itemsize == 4 else [(256, 8)]
+        shapes = [(512, 4) if gradient and behind + ahead <= 2 else (256, 8)]
     else:
         shapes = [(128, 4 if depth and behind + ahead > 5 else 8)]
     return [variant._replace(threads=threads, rows=rows) for threads, rows in shapes]
