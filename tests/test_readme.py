@@ -1,7 +1,8 @@
-"""Runs each example of the README that is followed by its output."""
+"""Runs the README's examples, and checks the manual's links."""
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 from tests.servers import ROOT
 
 EXAMPLE = re.compile(r"```(sh|python)\n([^`]*)```\s*```text\n([^`]*)```")
-EXAMPLES = EXAMPLE.findall((ROOT / "README.md").read_text())
+EXAMPLES = EXAMPLE.findall((ROOT / "README.md").read_text(encoding="utf-8"))
 
 
 def test_the_examples_are_found():
@@ -20,6 +21,8 @@ def test_the_examples_are_found():
 
 @pytest.mark.parametrize(("language", "code", "output"), EXAMPLES, ids=range(len(EXAMPLES)))
 def test_example(server, tmp_path, language, code, output):
+    if language == "sh" and not (shutil.which("sh") and shutil.which("curl")):
+        pytest.skip("needs a POSIX shell and curl")
     code = code.replace("http://127.0.0.1:8000", server.url)
     command = ["sh", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
     paths = {"PATH": [Path(sys.executable).parent], "PYTHONPATH": [ROOT]}
@@ -31,3 +34,24 @@ def test_example(server, tmp_path, language, code, output):
         command, cwd=tmp_path, env=os.environ | environment, text=True
     )
     assert printed.split() == output.split()
+
+
+def test_the_manual_shows_the_back_end_that_is_tested():
+    source = (ROOT / "tests/kernels/plain_backend.py").read_text(encoding="utf-8")
+    page = (ROOT / "docs/development.md").read_text(encoding="utf-8")
+    assert source[source.index("class ") :] in page
+
+
+def test_every_link_leads_somewhere():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        text = page.read_text(encoding="utf-8")
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
