@@ -6,6 +6,7 @@ What a request costs is worked out here and nowhere else.
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Protocol, TypeVar
 
 from service.core.admission import Reservation
@@ -55,16 +56,15 @@ def _with_overhead(size: float) -> int:
 class LrnRequest:
     """Holds a request's memory and times its stages. Close it when the reply has been sent."""
 
-    backend: str | None = None  # the one that has computed the result
-    _text: Array | None = None
-    _has_tensors = False
-    _compute_seconds = 0.0
-    _computed_at: float | None = None
-
     def __init__(self, engine: Engine, body: Body) -> None:
         engine.check_alive()
         self.engine, self._body = engine, body
         self._reservation = Reservation(engine.admission)
+        self._text: Array | None = None
+        self._has_tensors = False
+        self._compute_seconds = 0.0
+        self._computed_at: float | None = None
+        self.backend: str | None = None  # the one that has computed the result
 
     def close(self) -> None:
         self.release()
@@ -157,13 +157,13 @@ class LrnRequest:
         memory: Array = None if shared else await self.buffer(job, tensor.length)
         if not shared and tensor.length > tensor.packed_bytes:
             # Padding must not show an earlier request's data.
-            await self.run(lambda: memory.fill(0), tensor.length)
+            await self.run(partial(memory.fill, 0), tensor.length)
         out = shared.array if shared else tensor.view(memory)
         if not backend.is_warm(job.plan):
             await self._compile(job)
         # Even the smallest launch may wait for the GPU, which the event loop must never do.
         size = job.tensor_bytes + (_MAX_INLINE_BYTES if backend.on_gpu else 0)
-        await self.run(lambda: job.run(inputs, out), size)
+        await self.run(partial(job.run, inputs, out), size)
         self.backend, self._computed_at = backend.name, time.perf_counter()
         return memory
 
@@ -176,15 +176,17 @@ class LrnRequest:
     async def run(self, work: Callable[[], T], size: int, holds_gil: bool = False) -> T:
         """Do work on about `size` bytes, unless the client has left before it can start."""
 
-        def unless_abandoned() -> T:
-            self._body.check_connected()
-            return work()
-
         start = time.perf_counter()
         try:
             if size <= _MAX_INLINE_BYTES:
-                return unless_abandoned()
-            return await self.engine.in_thread(unless_abandoned, size, holds_gil)
+                return self._unless_abandoned(work)
+            return await self.engine.in_thread(
+                partial(self._unless_abandoned, work), size, holds_gil
+            )
         finally:
             if self._computed_at is None:
                 self._compute_seconds += time.perf_counter() - start
+
+    def _unless_abandoned(self, work: Callable[[], T]) -> T:
+        self._body.check_connected()
+        return work()

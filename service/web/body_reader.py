@@ -13,6 +13,7 @@ from service.errors import (
 from service.spec import jsontext
 from service.web.transfer import SHORT_BODY_BYTES, ClientGoneError, Connection, Transfer
 
+_NOTHING = memoryview(b"")
 _INFLATED_PIECE = 1 << 17
 _GZIP, _ZLIB = 31, 15  # zlib's window bits for the two formats
 _ENCODINGS = {"gzip": _GZIP, "x-gzip": _GZIP, "deflate": _ZLIB, "identity": None}
@@ -21,13 +22,11 @@ _ENCODINGS = {"gzip": _GZIP, "x-gzip": _GZIP, "deflate": _ZLIB, "identity": None
 class BodyReader:
     """Reads a body only when asked. Its constructor refuses what the headers alone rule out."""
 
-    _inflater: Any = None
-    _ended = False
-    _produced = 0  # bytes so far, after decompression
-    _compressed, _pending = b"", memoryview(b"")
-
     def __init__(self, transfer: Transfer) -> None:
         self._transfer, self._limit = transfer, transfer.engine.settings.max_body_bytes
+        self._inflater: Any = None
+        self._compressed, self._pending, self._ended = b"", _NOTHING, False
+        self._produced = 0  # bytes so far, after decompression
         headers = transfer.headers
         declared = None if b"transfer-encoding" in headers else headers.get(b"content-length")
         self.length = None if declared is None else int(declared)  # None if it is not known

@@ -94,8 +94,7 @@ class ServiceMiddleware:
             raise
         finally:
             del scope[TRANSFER_KEY]  # a connection keeps its last scope, but must keep no buffer
-            if transfer.request:
-                transfer.request.close()
+            transfer.close_request()
 
 
 def _check_key(authorization: bytes, expected_digest: bytes) -> None:
@@ -116,7 +115,7 @@ def _outcome(
         route.path if isinstance(route, Route) else "other",
         transfer.status or _CLIENT_GONE,
         refusal.code if refusal else None,
-        transfer.request.backend if transfer.request else None,
+        transfer.backend,
         transfer.upload.moved,
         0 if method == "HEAD" else transfer.download.moved,
         time.perf_counter() - start,

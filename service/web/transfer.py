@@ -68,10 +68,6 @@ class Pace:
 class Transfer:
     """One request as the middleware and the body's reader see it."""
 
-    request: LrnRequest | None = None  # set by a route that computes
-    status: int | None = None  # once the reply has begun
-    upload_started = upload_finished = False
-
     def __init__(
         self, scope: Scope, receive: Receive, send: Send, engine: Engine, log: RequestLog
     ) -> None:
@@ -84,6 +80,16 @@ class Transfer:
         self.connection: Connection | None = extension["connection"] if extension else None
         self.upload = Pace(settings.upload_timeout_seconds, settings.min_bytes_per_second)
         self.download = Pace(settings.download_timeout_seconds, settings.min_bytes_per_second)
+        self.upload_started = self.upload_finished = False
+        self.request: LrnRequest | None = None  # set by a route that computes
+        self.backend: str | None = None  # the one that computed, once the request is closed
+        self.status: int | None = None  # once the reply has begun
+
+    def close_request(self) -> None:
+        """Close the request and let go of it. It refers back here, which would keep its body."""
+        if request := self.request:
+            self.backend, self.request = request.backend, None
+            request.close()
 
     async def receive(self) -> Message:
         self.upload_started, connection, pace = True, self.connection, self.upload

@@ -1,13 +1,16 @@
 """Each limit of a request, just within it and just past it. The app runs in this process."""
 
+import gc
 import gzip
 import json
 import sys
+import weakref
 
 import pytest
 
 from service.api import Settings, app_around, create_app
 from service.core.engine import Engine
+from service.web.body_reader import BodyReader
 from tests import requests
 from tests.regions import shared_file
 from tests.requests import SCALARS, assert_problem, descriptor
@@ -110,6 +113,25 @@ def test_the_protocols_reserved_parameters_and_other_query_names_are_ignored(cal
     given = {"name": "input", "shape": X.shape, "datatype": "FP32", "data": X.tolist()}
     body = {"parameters": SCALARS | dict.fromkeys(names, 1), "inputs": [given]}
     assert call("POST", "/v2/models/lrn/infer?trace=1", json=body).status_code == 200
+
+
+@pytest.mark.parametrize("cut", [None, -1])
+@pytest.mark.parametrize("form", ["binary", "base64"])
+def test_a_body_is_freed_without_the_garbage_collector(call, monkeypatch, form, cut):
+    readers, start = [], BodyReader.__init__
+
+    def noted(reader, transfer):
+        readers.append(weakref.ref(reader))
+        start(reader, transfer)
+
+    monkeypatch.setattr(BodyReader, "__init__", noted)
+    request = requests.encode(form, X)
+    gc.disable()
+    try:
+        response = call("POST", **request | {"content": request["content"][:cut]})
+        assert (response.is_success, [each() for each in readers]) == (cut is None, [None])
+    finally:
+        gc.enable()
 
 
 def test_head_is_answered_as_get(call):
