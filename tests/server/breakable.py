@@ -15,12 +15,8 @@ from service.web.ops_routes import router
 BREAKABLE = (sys.executable, "-m", __spec__.name)
 
 
-async def pid():
-    return os.getpid()
-
-
 async def hang():
-    print("hanging", flush=True)
+    print(f"hanging in {os.getpid()}", flush=True)
     time.sleep(600)
 
 
@@ -39,7 +35,7 @@ async def lock(http: Request):
 
 
 if __name__ in ("__main__", "__mp_main__"):  # the second is a worker
-    for route in (pid, hang, fail, agree, lock):
+    for route in (hang, fail, agree, lock):
         router.add_api_route(f"/{route.__name__}", route)
 if __name__ == "__main__":
     supervisor.HUNG_SECONDS = float(os.environ.get("HUNG_SECONDS", supervisor.HUNG_SECONDS))

@@ -1,7 +1,7 @@
 """Several workers: what they share, and what they survive."""
 
-import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -171,7 +171,7 @@ def test_a_failed_worker_finishes_its_requests_and_is_replaced(pair):
         uploading.sendall(head(X, Expect="100-continue"))
         assert uploading.recv(100).startswith(b"HTTP/1.1 100")
         get(other, "/fail")
-        assert other.recv(1) == b""  # the worker has begun to stop
+        wait_until(lambda: "Waiting for connections to close" in pair.log())
         uploading.sendall(X.tobytes())
         assert read_reply(uploading)[0] == 200
     wait_until(lambda: f"worker {worker.pid} ended with 1; replacing it" in pair.log())
@@ -227,10 +227,9 @@ def test_a_soak_with_a_killed_worker_a_hung_one_and_an_emptied_folder(tmp_path, 
             wait_until_listening(server, 3)
             serve_on()
             with server.connect() as connection:
-                hung = json.loads(get(connection, "/pid"))
                 connection.sendall(b"GET /hang HTTP/1.1\r\n\r\n")
                 wait_until_listening(server, 4)
-            assert f"worker {hung} does not respond" in server.log()
+            assert re.search(r"(?s)hanging in (\d+).*worker \1 does not respond", server.log())
             serve_on()
         workers = workers_of(server)
         workers[0].suspend()
