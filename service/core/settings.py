@@ -33,7 +33,6 @@ _SERVICE_LINK = re.compile(
 Bytes = Annotated[ByteSize, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _any_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_blank_as_unset = BeforeValidator(lambda value: value if str(value).strip() else None)
 
 
 def _comma_separated(value: Any) -> Any:
@@ -47,6 +46,12 @@ def _origin(text: str) -> str:
         raise ValueError("expected *, or origins such as https://app.example:8443, with no path")
     default_port = ":443" if text.startswith("https:") else ":80"
     return text.removesuffix("/").removesuffix(default_port)
+
+
+def _named(path: Path) -> Path:
+    if not path.name:  # pathlib reads an empty text as the current folder
+        raise ValueError("expected the path of a file")
+    return path
 
 
 def _prefix(text: str) -> str:
@@ -69,11 +74,13 @@ class Settings(BaseSettings):
 
     host: str = Field(default="127.0.0.1", min_length=1, description="address to listen on")
     port: int = Field(default=8000, ge=0, le=65535, description="port to listen on")
-    uds: Path | None = Field(default=None, description="Unix socket to listen on instead")
+    uds: Annotated[Path, AfterValidator(_named)] | None = Field(
+        default=None, description="Unix socket to listen on instead"
+    )
     workers: int = Field(
         default=1, ge=1, le=256, description="processes, which share out the memory budgets"
     )
-    threads: Annotated[int | None, _blank_as_unset] = Field(
+    threads: int | None = Field(
         default=None,
         ge=1,
         le=MAX_THREADS,

@@ -82,6 +82,10 @@ def test_the_variables_that_kubernetes_sets_for_services_are_ignored(monkeypatch
     [
         ("", {"LRN_API_KEY": " "}, "LRN_API_KEY: expected printable ASCII"),
         ("--threads 0", {"LRN_THREADS": "1"}, "--threads: "),
+        ("--threads=", {}, "--threads: "),
+        ("--uds=", {}, "--uds: expected the path"),
+        ("--host=", {}, "--host: "),
+        ("--ssl-certfile=", {}, "--ssl-certfile: "),
         ("", {"LRN_THREADS": "many"}, "LRN_THREADS: "),
         ("--workers 2 --shared-memory", {}, "a single worker"),
         ("--workers 3 --memory-budget-bytes 2MiB", {}, "each worker at least 1MiB"),
@@ -93,11 +97,6 @@ def test_a_bad_setting_is_named(monkeypatch, cli, flags, variables, words):
         monkeypatch.setenv(name, value)
     code, said = cli(f"serve {flags}")
     assert (code, words in said) == (2, True), said
-
-
-def test_a_blank_count_of_threads_is_no_count(monkeypatch):
-    monkeypatch.setenv("LRN_THREADS", "")
-    assert Settings().threads is None
 
 
 def test_the_help_is_grouped_and_offers_no_secret_as_a_flag(cli):
