@@ -25,10 +25,11 @@ def is_copied(x, out):
     return not np.shares_memory(source, x)
 
 
-def test_one_file_mapped_twice(backend, path):
+@pytest.mark.parametrize("shift", [0, 1])
+def test_one_file_mapped_twice(backend, path, shift):
     x, out = np.load(path, "r"), np.load(path, "r+")
-    lrn(x, 5, out=out, backend=backend, **STRONG)
-    oracle.check(np.load(path), X, 5, **STRONG)
+    lrn(x[: 4 - shift], 5, out=out[shift:], backend=backend, **STRONG)
+    oracle.check(np.load(path)[shift:], X[: 4 - shift], 5, **STRONG)
 
 
 def test_only_views_of_the_same_bytes_are_copied(path):
