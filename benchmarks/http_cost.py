@@ -35,9 +35,8 @@ def cpu_microseconds(server: Any, connection: HTTPConnection, request: Request) 
     def count_until(cpu_seconds: float) -> tuple[int, float]:
         count = 0
         while (now := sum(process.cpu_times()[:2])) < cpu_seconds:
-            for _ in range(10 if len(request.body) < 1 << 16 else 1):
-                post(connection, request)
-                count += 1
+            post(connection, request)
+            count += 1
         return count, now
 
     # The system counts CPU time in steps of 10 ms, so start and stop just after a step.

@@ -39,6 +39,9 @@ class Body(Protocol):
     async def read(self, most: int) -> memoryview:
         """The next bytes, or none at the end."""
 
+    async def take(self, size: int) -> bytes:
+        """The next `size` bytes, or all that is left."""
+
     async def fill(self, target: memoryview) -> int:
         """Read until `target` is full or the body ends, and return the count."""
 
@@ -81,14 +84,16 @@ class LrnRequest:
         self._reservation.release()
 
     async def read_json(self, length: int | None) -> memoryview:
-        """Admit the request by its JSON's length, and read that much. None means all the body."""
+        """Read `length` bytes of JSON, or all the body. Long JSON must first be admitted."""
         if length is None:
             self._text = await self._read_to_end()
+            text = memoryview(self._text)
+        elif length <= _MAX_INLINE_BYTES:  # it is parsed at once, and fits in the base cost
+            text = memoryview(await self._body.take(length))
         else:
             await self._reserve(_JSON_EXPANSION * capacity(length))
             self._text = await self._take(length, pageable)
-            length = await self._body.fill(memoryview(self._text))
-        text = memoryview(self._text)[:length]
+            text = memoryview(self._text)[: await self._body.fill(memoryview(self._text))]
         if envelope.is_utf8(text):
             return text
         self._text = await self._take(len(text) * 3 // 2, pageable)
