@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -244,6 +245,15 @@ def test_external_weights_are_not_opened(cli):
     assert layers(cli, "m.onnx")["y"][0] == [1, 4, 8, 8]
 
 
+@pytest.mark.parametrize(("length", "sizes"), [(64, [2, 2, 2, 2]), (65, None)])
+def test_only_small_external_constants_are_read(cli, length, sizes):
+    model = save("""main (float[16] x) => (y) <int64[4] at = {0, 1, 2, 3}> {
+        shape = Gather (table, at)  r = Reshape (x, shape)  y = LRN <size = 3> (r) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(length, 2), "table"))
+    onnx.save(model, "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert layers(cli, "m.onnx")["y"][0] == sizes
+
+
 def test_caffe_in_both_syntaxes(cli):
     expected = {
         "norm1": ([2, 8, 20, 18], 5, 1e-4, 0.75, 2, True),
@@ -390,6 +400,18 @@ def test_a_bad_file_gets_one_line(cli, name, text, words):
     Path(name).write_bytes(text.encode())
     code, printed = cli(f"check {name}")
     assert (code, name in printed, words in printed) == (1, True, True), printed
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the files would not be sparse")
+@pytest.mark.parametrize(
+    ("line", "limit"),
+    [("check d.json", 256 << 20), ("check m.onnx", 2 << 30), ("rewrite -o o.onnx m.onnx", 2 << 30)],
+)
+def test_a_huge_file_is_refused(cli, line, limit):
+    with Path(line.split()[-1]).open("wb") as file:
+        file.truncate(limit + 1)
+    code, printed = cli(line)
+    assert (code, f"at most {limit} bytes" in printed) == (1, True), printed
 
 
 def test_one_layer_goes_to_run_and_compare(cli):
