@@ -94,6 +94,7 @@ def test_bad_tensors_name_the_cause(device):
         ({"x": learned.double()}, "float64"),
         ({"x": learned[0]}, "CHW for one image"),
         ({"x": learned[:0]}, "at least 1"),
+        ({"out": x.to_sparse()}, "out: expected a dense"),
         ({"out": x.bfloat16()}, "out: expected float32"),
         ({"out": x.clone().as_strided(SHAPE, (672, 42, 1, 1))}, "overlap"),
         ({"out": torch._neg_view(x.clone())}, "writable"),

@@ -107,6 +107,8 @@ def call_in_layout(
 def check_alike(name: str, tensor: Any, x: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise InvalidTensorError(f"{name}: expected a tensor, found {type(tensor).__name__}")
+    if tensor.layout != x.layout:
+        raise InvalidTensorError(f"{name}: expected a dense tensor, found {tensor.layout}")
     # jit.trace would warn of a comparison between two shapes.
     same_shape = x.is_same_size(tensor) if torch.jit.is_tracing() else x.shape == tensor.shape
     if not same_shape or tensor.dtype != x.dtype or tensor.device != x.device:
