@@ -3,11 +3,12 @@
 import json
 import os
 import sys
+from urllib.parse import quote
 
 import pytest
 
 from tests.regions import FOLDER, new_name, registered
-from tests.requests import SCALARS, descriptor
+from tests.requests import SCALARS, descriptor, npy
 from tests.samples import tensor
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
@@ -62,6 +63,19 @@ def test_any_text_in_any_place(server, text):
                     assert message.isprintable(), message
                     assert len(message) < 500, message
         assert server.http.get(STATUS).status_code == 200
+
+
+@pytest.mark.parametrize("text", TEXTS, ids=range(len(TEXTS)))
+def test_any_text_in_a_query_a_path_or_a_header(server, text):
+    quoted = quote(text, safe="", errors="surrogatepass")
+    for query in ("{0}={0}", "LocalSize={}", "Layout={}", "Preset={}", "Preset=onnx&{0}={0}"):
+        url = "/lrn?" + query.format(quoted)
+        assert server.http.post(url, content=npy(X)).status_code in (413, 422)
+    for path in ("/v2/models/x{}", "/v2/systemsharedmemory/region/x{}/status", "/docs/x{}"):
+        assert server.http.get(path.format(quoted)).status_code == 404
+    for name in ("LRN-Descriptor", "Content-Type", "Content-Encoding", "X-Request-ID"):
+        response = server.http.post("/lrn", headers={name: b"\xff" + quoted.encode()})
+        assert response.status_code in (400, 415)
 
 
 def test_an_id_comes_back_whole_or_is_refused(server):

@@ -79,11 +79,14 @@ def test_schemathesis_finds_no_fault(small_server, tmp_path):
     # A schema cannot say that a payload's length must fit the descriptor, nor list every accepted
     # spelling, so which requests are accepted is left to the other tests.
     unknowable = "positive_data_acceptance,negative_data_rejection"
+    # It cannot write .npy files. Regions are off on this server, and a version adds only a path.
+    skipped = "/npy$|sharedmemory/region|/versions/"
     run = subprocess.run(
         [
             *(sys.executable, "-m", "schemathesis.cli", "run", f"{small_server.url}/openapi.json"),
             *("--seed=1", "--max-examples=30", "--checks=all", f"--exclude-checks={unknowable}"),
             *("--phases=examples,coverage,fuzzing", "--suppress-health-check=all", "--no-color"),
+            f"--exclude-path-regex={skipped}",
         ],
         cwd=tmp_path,
         capture_output=True,
