@@ -75,7 +75,8 @@ ROUTES = [
 ]
 METRICS = """
     budget_bytes budget_used_bytes build_info idle_buffer_bytes queue_length ready
-    received_bytes_total refusals_total request_seconds requests_total sent_bytes_total stage_seconds
+    received_bytes_total refusals_total request_seconds requests_total sent_bytes_total
+    stage_seconds
 """
 
 
