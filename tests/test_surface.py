@@ -60,6 +60,7 @@ FLAGS = {
 }
 ROUTES = [
     *(f"POST /lrn{rest}" for rest in ("", "/grad", "/validate")),
+    *(f"POST /lrn{grad}/{form}" for grad in ("", "/grad") for form in ("binary", "npy")),
     *(f"GET {path}" for path in ("/info", "/health/live", "/health/ready", "/metrics", "/v2")),
     *(
         f"{method} /v2/{kind}sharedmemory/{rest}"
