@@ -3,12 +3,15 @@
 The SDK holds a shared lock on each file. The lock belongs to the mapping, so it ends with the last
 process that has the array, however that process dies. No process ids are involved, so this works
 between containers too. Other callers hold no lock, which is why only `PREFIX` is judged this way.
+
+A server holds a lock of another kind while it maps the file, so the SDK can see that it has died.
 """
 
 import mmap
 import os
 import secrets
 import stat
+import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +24,7 @@ PREFIX = "lrn-sdk-"
 
 # A link could lead to any file of the server's user, and opening a pipe could block.
 OPEN_FLAGS = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+_RANGE_LOCK = struct.Struct("h30x")  # struct flock: a type, and zeros for the whole file
 
 
 def create(size: int) -> tuple[Path, os.stat_result, mmap.mmap]:
@@ -63,6 +67,20 @@ def is_abandoned(file: int) -> bool:
         return False
     fcntl.flock(file, fcntl.LOCK_UN)
     return True
+
+
+def mark_served(file: int) -> None:
+    """Show that a server has this open file, for as long as it stays open or mapped."""
+    fcntl.fcntl(file, fcntl.F_OFD_SETLK, _RANGE_LOCK.pack(fcntl.F_RDLCK))
+
+
+def may_be_served(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            holder = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _RANGE_LOCK.pack(fcntl.F_WRLCK))
+    except OSError:
+        return True
+    return _RANGE_LOCK.unpack(holder) != (fcntl.F_UNLCK,)
 
 
 def remove_abandoned() -> None:

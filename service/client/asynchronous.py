@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self, Unpack, cast
 
 import anyio
+import anyio.to_thread
 import httpx
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -75,7 +76,8 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
             x = await client.shared_array((32, 96, 55, 55))
         """
         await self._unregister_released()
-        return await self._share(*await asyncio.to_thread(self._shared.create, shape, dtype))
+        # Not asyncio's executor, which refuses work once the main thread has ended.
+        return await self._share(*await anyio.to_thread.run_sync(self._shared.create, shape, dtype))
 
     async def info(self) -> dict[str, Any]:
         """Return the server's version, back end and limits.
@@ -131,7 +133,8 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
                 task.result()
         finally:
             try:
-                await self._end(call)
+                with anyio.CancelScope(shield=True):  # or a caller's own scope would make it spin
+                    await self._end(call)
             finally:
                 for scope in scopes:
                     scope.cancel()

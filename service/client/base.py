@@ -60,7 +60,7 @@ class BaseClient(ABC, Generic[Http]):
         *,
         uds: str | os.PathLike[str] | None = None,
         api_key: str | None = None,
-        timeout: float | httpx.Timeout = 120.0,
+        timeout: float | httpx.Timeout | None = 120.0,
         retries: int = 5,
         concurrency: int = 4,
         **httpx_options: Any,
@@ -177,7 +177,7 @@ class BaseClient(ABC, Generic[Http]):
         async def unregister(call: Call) -> None:
             with suppress(LrnError, IndexError):
                 while region := self._shared.released.popleft():
-                    await self._send(call, Registration(region, "unregister"))
+                    await self._send(call, Registration("unregister", region, region.generation))
 
         if self._shared.released and not self._closed:
             await self._run(Call(0, httpx.Timeout(_UNREGISTER_SECONDS)), unregister)
@@ -188,6 +188,7 @@ class BaseClient(ABC, Generic[Http]):
             await self._unregister_released()
         finally:
             self._closed = True
+            self._pools.forget_closed_loops()
             if pool := self._pools.find(self._loop()):
                 for http in pool.drain():
                     await self._disconnect(http)
@@ -241,7 +242,7 @@ class BaseClient(ABC, Generic[Http]):
         """Register a region. If its file has gone, its array travels in the body from now on."""
         try:
             if region.has_file():
-                await self._send(call, Registration(region, "register"))
+                await self._send(call, Registration("register", region, region.generation))
         except ConflictError:  # another call has done it, or an attempt whose reply was lost
             pass
         except MalformedRequestError:
@@ -272,26 +273,28 @@ class BaseClient(ABC, Generic[Http]):
 
     async def _stop_server(self, exchange: Exchange, region: Region, error: BaseException) -> None:
         """Make sure that an unanswered request writes no more, or else put its region in doubt."""
-        stopped = False
+        stopped, message = False, exchange.message
         try:
-            if isinstance(error, LrnError) and not failures.is_timeout(error, exchange.response):
-                stopped = await self._withdraw(region)
+            if not (
+                isinstance(error, GeneratorExit) or failures.is_timeout(error, exchange.response)
+            ):
+                stopped = await self._withdraw(region, message.regions[region])
         finally:
             if not stopped:
                 region.in_doubt = True
-            exchange.call.writers.discard(exchange.message)
+            exchange.call.writers.discard(message)
 
-    async def _withdraw(self, region: Region) -> bool:
-        """Unregister a region. The server answers once no request uses it."""
-        for attempt in range(self._retries + 2):  # a dying server may still accept one connection
+    async def _withdraw(self, region: Region, generation: int) -> bool:
+        """Unregister a region, which the server answers once no request uses it."""
+        region.generation = max(region.generation, generation + 1)
+        message = Registration("unregister", region, generation)
+        for attempt in range(self._retries + 3):  # a server takes a moment to die
             try:
-                await self._send(
-                    Call(0, self._endpoint.timeout), Registration(region, "unregister")
-                )
+                await self._send(Call(0, self._endpoint.timeout), message)
                 return True
             except LrnError as error:
-                if isinstance(error.__cause__, httpx.ConnectError):  # the server has died
-                    return not self._endpoint.route
+                if isinstance(error.__cause__, httpx.ConnectError) and not region.may_be_served():
+                    return True
                 pause = failures.pause_before_retry(attempt, error, None)
                 if pause is None or failures.is_timeout(error, None):
                     break
@@ -305,15 +308,17 @@ class BaseClient(ABC, Generic[Http]):
         try:
             async with self._turn(pool, call.timeout.pool):
                 call.check()
-                self._check_open()
+                if not isinstance(message, Registration):  # a withdrawal must outlive `close`
+                    self._check_open()
                 if not message.is_needed():
                     return
                 http, complete = pool.take(), False
                 try:
                     await self._transfer(http, exchange)
                     complete = True
+                    self._endpoint.remember_cookies(http, exchange.response)
                 finally:
-                    if not pool.give_back(http, complete and not self._closed):
+                    if not pool.give_back(http, complete and not (self._closed or call.ended)):
                         await self._disconnect(http)
         except httpx.RequestError as cause:
             raise failures.error_for(cause, self._endpoint) from cause

@@ -84,13 +84,16 @@ class Batch:
         return Part(self._parameters, operands, self._encoding, regions)
 
     def report(self, span: range) -> None:
-        if self._progress:
+        """Count a part's images. `finish` counts an unsplit batch, in the caller's thread."""
+        if self._progress and len(span) < self._images:
             with self._reporting:
                 self._done += len(span)
                 self._progress(self._done, self._images)
 
     def finish(self) -> Array:
         """The result, once every part has been answered."""
+        if self._progress and not self._done:
+            self._progress(self._images, self._images)
         if self._operands[-1] is not self._out:
             self._out[...] = self._operands[-1]
         return self._result

@@ -25,6 +25,7 @@ class Call:
         self.retries, self.timeout = retries, timeout
         self.ended = False
         self.writers: set[Message] = set()
+        self.connections: set[Any] = set()  # those that a blocking client's threads wait on
 
     def check(self) -> None:
         if self.ended:

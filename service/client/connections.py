@@ -26,13 +26,18 @@ class Pool(Generic[Http]):
         self.tasks: dict[asyncio.Task[None], Any] = {}  # an async client's, with their scopes
         self.spare_workers: list[Any] = []  # a blocking client's idle threads
         # A caller's transport has its own pool, so one httpx client serves all requests.
-        self._only: Http | None = None if endpoint.has_own_transport else endpoint.connect()
+        self._only: Http | None = endpoint.connect() if endpoint.transport_is_given else None
 
     def take(self) -> Http:
+        if self._only:
+            return self._only
         try:
-            return self._only or self._idle.pop()
+            http = self._idle.pop()
         except IndexError:
-            return self._endpoint.connect()
+            http = self._endpoint.connect()
+        if self._endpoint.cookies is not None:
+            http.cookies = self._endpoint.cookies
+        return http
 
     def give_back(self, http: Http, reusable: bool) -> bool:
         """Returns whether the pool has kept the connection. If not, the caller must close it."""
@@ -64,14 +69,19 @@ class Pools(Generic[Http]):
             if pid != os.getpid():
                 self._leave_parents_transport()
                 _inherited.append(self._pools.pop((pid, other_loop), None))
-            elif other_loop and other_loop.is_closed():
-                self._pools.pop((pid, other_loop), None)
+        self.forget_closed_loops()
         pool = Pool(self._endpoint, self._semaphore_class)
         return self._pools.setdefault((os.getpid(), loop), pool)
 
+    def forget_closed_loops(self) -> None:
+        """Leave their connections to the garbage collector, since nothing else can close them."""
+        for pid, loop in list(self._pools):
+            if pid == os.getpid() and loop and loop.is_closed():
+                self._pools.pop((pid, loop), None)
+
     def _leave_parents_transport(self) -> None:
         """Keep a forked child off the sockets inside a transport that the caller gave."""
-        if self._endpoint.has_own_transport:
+        if not self._endpoint.transport_is_given:
             return
         http = self._endpoint.connect()
         if not hasattr(http, "close"):  # closing an asyncio socket shuts it down for the parent too

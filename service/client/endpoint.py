@@ -27,17 +27,22 @@ class Endpoint(Generic[Http]):
         url: str,
         uds: str | os.PathLike[str] | None,
         api_key: str | None,
-        timeout: float | httpx.Timeout,
+        timeout: float | httpx.Timeout | None,
         **options: Any,
     ) -> None:
         self._http_class: type[Http] = http_class
+        if "base_url" in options:
+            raise InvalidSettingError("base_url: give the server as `url`")
         self._url, self._uds = _checked_url(url), uds
         if not isinstance(timeout, httpx.Timeout):
-            timeout = httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS))
+            timeout = httpx.Timeout(
+                timeout, connect=min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
+            )
         self.timeout = timeout
         limits = options.get("limits")
         self.max_connections = _CONNECTIONS if limits is None else limits.max_connections
-        self.has_own_transport = not (options.get("transport") or options.get("mounts"))
+        self.transport_is_given = bool(options.get("transport") or options.get("mounts"))
+        self.cookies: httpx.Cookies | None = None  # with those that replies have set
 
         trust_env = options.get("trust_env", True)
         # Loading certificates takes milliseconds, so all connections share one context.
@@ -72,11 +77,18 @@ class Endpoint(Generic[Http]):
         try:
             return self._http_class(**options)
         except _BAD_PROXY as error:
-            if not self._reads_proxies:
-                raise
+            options = options.copy()
+            options["trust_env"] = False
+            self._http_class(**options)  # raises if an option is at fault, and not a variable
             raise InvalidSettingError(
                 f"{_unusable_variable()}: httpx cannot use this variable: {error}"
             ) from None
+
+    def remember_cookies(self, http: Http, response: httpx.Response | None) -> None:
+        """Keep a copy for other connections. A shared jar has a lock that Ctrl-C can leave held."""
+        replies = [*response.history, response] if response else []
+        if any("set-cookie" in each.headers for each in replies):
+            self.cookies = httpx.Cookies(http.cookies)
 
     @property
     def address(self) -> str:

@@ -33,6 +33,7 @@ class Message:
             self.headers["Content-Type"] = JSON
         self.headers["Content-Length"] = str(len(self._body))
         self.is_needed: Callable[[], bool] = lambda: True  # asked when its turn has come
+        self.regions: dict[Region, int] = {}  # those that it names, each with the generation
         self.result: dict[str, Any] = {}
         self._received = bytearray()
 
@@ -59,9 +60,11 @@ class Message:
 class Registration(Message):
     """Registers or unregisters a region. The reply is empty."""
 
-    def __init__(self, region: Region, action: Literal["register", "unregister"]) -> None:
-        document = {"key": region.name, "byte_size": len(region.addresses)}
-        path = f"v2/systemsharedmemory/region/{region.name}/{action}"
+    def __init__(
+        self, action: Literal["register", "unregister"], region: Region, generation: int
+    ) -> None:
+        document = {"key": region.key, "byte_size": len(region.addresses)}
+        path = f"v2/systemsharedmemory/region/{region.name(generation)}/{action}"
         super().__init__("POST", path, document if action == "register" else None)
 
     def finish(self) -> None:
@@ -83,12 +86,16 @@ class Part(Message):
     ) -> None:
         gradient = len(operands) == 3
         super().__init__("POST", "lrn/grad" if gradient else "lrn")
-        self.regions, self.output_region = set(filter(None, regions)), regions[-1]
+        self.regions = {region: region.generation for region in regions if region}
+        self.output_region = regions[-1]
         self._out, self._encoding = operands[-1], "base64" if self.regions else encoding
         self._output_key = "output_gradient" if gradient else "output"
         keys = (*INPUT_NAMES[: len(operands) - 1], self._output_key)
         self._references = {
-            key: {"region": region.name, "offset": array.ctypes.data - region.addresses.start}
+            key: {
+                "region": region.name(self.regions[region]),
+                "offset": array.ctypes.data - region.addresses.start,
+            }
             for key, array, region in zip(keys, operands, regions, strict=True)
             if region
         }

@@ -23,12 +23,20 @@ class Region:
     def __init__(self, path: Path, identity: os.stat_result, memory: NDArray[np.uint8]) -> None:
         self._path, self._identity = path, identity
         self.addresses = range(*np.lib.array_utils.byte_bounds(memory))
-        self.name, self.owner = path.name, os.getpid()
+        self.key, self.owner = path.name, os.getpid()
+        self.generation = 0  # how often it has been withdrawn from the server
         self.is_shared = True  # false once no server can map the file
         self.in_doubt = False  # true once a request that writes it has gone unanswered
 
+    def name(self, generation: int) -> str:
+        """A withdrawn name is not used again, so that a late request cannot write the array."""
+        return f"{self.key}-{generation}" if generation else self.key
+
+    def may_be_served(self) -> bool:
+        return not self.has_file() or shared_files.may_be_served(self._path)
+
     def has_file(self) -> bool:
-        """Whether the name still leads to the file that the array is in."""
+        """Whether the key still leads to the file that the array is in."""
         try:
             return os.path.samestat(self._path.lstat(), self._identity)
         except FileNotFoundError:

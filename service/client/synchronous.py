@@ -1,15 +1,17 @@
 """The blocking client."""
 
 import contextvars
+import socket
 import threading
 import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar, Unpack, cast
 
+import httpcore
 import httpx
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -24,6 +26,8 @@ from .messages import Encoding, Message
 from .shared import Shape
 
 T = TypeVar("T")
+
+_sockets: weakref.WeakKeyDictionary[httpx.Client, socket.socket] = weakref.WeakKeyDictionary()
 
 
 class Client(BaseClient[httpx.Client]):
@@ -147,6 +151,8 @@ class Client(BaseClient[httpx.Client]):
             raise
         finally:
             await self._end(call)
+            for http in call.connections.copy():
+                _hang_up(http)
         if shield and _gets_signals() and not (spare or self._closed):
             spare.append(team.pop())
         for worker in team:
@@ -165,15 +171,19 @@ class Client(BaseClient[httpx.Client]):
             pool.turns.release()
 
     async def _transfer(self, http: httpx.Client, exchange: Exchange) -> None:
-        response = http.send(exchange.request(http, exchange), stream=True)
+        request = exchange.request(http, exchange)
+        if not self._endpoint.transport_is_given:
+            request.extensions["trace"] = partial(_note_socket, http)
+        exchange.call.connections.add(http)
         try:
-            if exchange.begin(response):
-                for piece in response.iter_bytes():
-                    exchange.feed(piece)
-            else:
-                response.read()
+            with closing(http.send(request, stream=True)) as response:
+                if exchange.begin(response):
+                    for piece in response.iter_bytes():
+                        exchange.feed(piece)
+                else:
+                    response.read()
         finally:
-            response.close()
+            exchange.call.connections.discard(http)
 
     async def _disconnect(self, http: httpx.Client) -> None:
         http.close()
@@ -185,7 +195,7 @@ class _Worker:
     def __init__(self) -> None:
         self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.stop = partial(self.jobs.put, None)
-        weakref.finalize(self, self.stop)
+        weakref.finalize(self, self.stop).atexit = False  # an exit handler may still make calls
         self._thread = threading.Thread(
             target=_run_jobs, args=[self.jobs], name="lrn-call", daemon=True
         )
@@ -200,6 +210,18 @@ def _run_jobs(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
     while job := jobs.get():
         job()
         del job  # it would keep the call's arrays alive
+
+
+def _note_socket(http: httpx.Client, _event: str, details: Mapping[str, Any]) -> None:
+    """httpx's trace hook, which is the one way to learn a socket before the reply comes."""
+    if isinstance(stream := details.get("return_value"), httpcore.NetworkStream):
+        _sockets[http] = stream.get_extra_info("socket")
+
+
+def _hang_up(http: httpx.Client) -> None:
+    """Wake the thread that waits on this connection. TLS's own `shutdown` is not thread-safe."""
+    with suppress(KeyError, OSError):
+        socket.socket.shutdown(_sockets[http], socket.SHUT_RDWR)
 
 
 def _gets_signals() -> bool:

@@ -80,6 +80,7 @@ class SystemRegion(Region):
             self.memory = memoryview(self._mapping)[-size:]
             self.made_by_sdk = file_name.startswith(shared_files.PREFIX)
             if self.made_by_sdk:  # its lock is tried through this descriptor
+                shared_files.mark_served(self._file)
                 self.cleanup.push(opened.pop_all())
 
     def is_abandoned(self) -> bool:

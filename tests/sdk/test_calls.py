@@ -111,4 +111,6 @@ def test_errors_are_typed(small_server, call):
         call(f"http://127.0.0.1:{free_port()}", "info", settings={"retries": 1})
     with pytest.raises(ValueError, match="http://"):
         call("localhost:8000", "info")
+    with pytest.raises(errors.InvalidSettingError, match="base_url"):
+        call(url, "info", settings={"base_url": url})
     assert call(url, "validate", requests.descriptor(X))["input_bytes"] == X.nbytes

@@ -110,7 +110,7 @@ def test_a_cancelled_call_by_value_hangs_up_at_once(held):
     asyncio.run(use())
 
 
-def test_after_ctrl_c_the_parts_of_a_batch_neither_write_nor_report(held):
+def test_after_ctrl_c_the_parts_of_a_batch_stop_at_once(held):
     x, reports = tensor((8, 64, 32, 32)), []
     out = np.zeros_like(x)
     with Client(held.url) as client:
@@ -118,7 +118,6 @@ def test_after_ctrl_c_the_parts_of_a_batch_neither_write_nor_report(held):
         thread = once_started(held, press_ctrl_c)
         with pytest.raises(KeyboardInterrupt):
             client.lrn(x, 3, out=out, progress=lambda *each: reports.append(each))
-        held.go()
         thread.join()
         wait_until(lambda: "lrn-call" not in [each.name for each in threading.enumerate()])
     assert (out.any(), reports) == (False, [])
@@ -166,6 +165,54 @@ def test_after_a_lost_reply_the_first_attempt_stops_before_anything_else(held, r
         oracle.check(y, X, 3, **STRONG)
         assert attempts_at_go == [1]
         oracle.check(client.lrn(X, 5, out=y), X, 5)
+
+
+def test_a_request_that_a_proxy_delivers_late_writes_nothing(server):
+    late = []
+
+    def hold_the_first(_, forward):
+        forward() if late else late.append(forward)
+
+    with relay(server, hold_the_first) as url, Client(url) as client:
+        y = client.shared_array(X.shape)
+        client.lrn(X, 3, out=y, **STRONG)
+        client.lrn(X, 5, out=y)
+        late[0]()
+        oracle.check(y, X, 5)
+
+
+@pytest.mark.parametrize("server_lives", [True, False])
+def test_a_refused_connection_puts_an_array_in_doubt_only_if_it_is_still_served(
+    server, pauses, server_lives
+):
+    def die(handler, _):
+        if not server_lives:  # its locks go, as at its death
+            server.http.post(f"/v2/systemsharedmemory/region/{key}/unregister")
+            wait_until(lambda: not region.may_be_served())
+        handler.server.shutdown()
+        handler.server.socket.close()
+
+    with relay(server, die) as url, Client(url, retries=0) as client:
+        y = client.shared_array(X.shape)
+        key = (region := client._shared.region_of(y)).key
+        with pytest.raises(errors.ConnectionFailedError) as raised:
+            client.lrn(X, 3, out=y)
+    assert ("may still be written" in str(raised.value)) == server_lives
+
+
+def test_cancelling_every_task_waits_for_the_server_too(held):
+    async def use():
+        async with AsyncClient(held.url) as client:
+            y = await client.shared_array(X.shape)
+            task = asyncio.create_task(client.lrn(X, 3, out=y, **STRONG))
+            await asyncio.to_thread(wait_until, held.started)
+            for each in asyncio.all_tasks() - {asyncio.current_task()}:
+                each.cancel()
+            asyncio.get_running_loop().call_later(0.3, held.go)
+            await asyncio.wait([task])
+            oracle.check(y, X, 3, **STRONG)
+
+    asyncio.run(use())
 
 
 @pytest.mark.parametrize("failure", ["left", "bug"])

@@ -104,6 +104,20 @@ def test_a_copy_is_a_new_client_with_the_same_settings(duplicate):
     copy.deepcopy(Client(url, verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))).close()
 
 
+def test_a_cookie_reaches_every_connection():
+    def answer(handler, _):
+        sent = handler.headers["Cookie"]
+        handler.reply(200, {} if sent else {"Set-Cookie": "a=1"}, b'{"sent": "%a"}' % sent)
+
+    async def use(url):
+        async with AsyncClient(url, timeout=None) as client:
+            await client.info()
+            return await asyncio.gather(*(client.info() for _ in range(4)))
+
+    with serving(answer) as url:
+        assert asyncio.run(use(url)) == [{"sent": "'a=1'"}] * 4
+
+
 class Normalised:
     """A dataset for PyTorch."""
 

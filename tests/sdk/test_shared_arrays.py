@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from threading import get_ident
 
 import numpy as np
 import pytest
@@ -27,7 +28,7 @@ X = tensor((4, 9, 20, 22))
 
 
 def names(server):
-    return {each["name"] for each in server.http.get("/v2/systemsharedmemory/status").json()}
+    return {each["key"] for each in server.http.get("/v2/systemsharedmemory/status").json()}
 
 
 def exists(name):
@@ -68,6 +69,12 @@ def test_arrays_and_their_views_go_by_reference(client, dtype, view, by_referenc
     assert (client.body_sizes[-1] < 1000) == by_reference
     out[...] = 0
     assert not y.any()
+
+
+def test_progress_on_a_whole_batch_is_reported_in_the_callers_thread(client):
+    reports, y = [], client.shared_array(X.shape)
+    client.lrn(X, 3, out=y, progress=lambda *counts: reports.append((*counts, get_ident())))
+    assert reports == [(4, 4, get_ident())]
 
 
 def test_shared_and_ordinary_arrays_mix(client):
@@ -214,7 +221,7 @@ def test_a_server_that_starts_removes_only_the_sdks_unlocked_files(client):
 @pytest.mark.parametrize("replaced", [False, True])
 def test_an_array_whose_file_has_gone_still_gets_its_result(server, client, replaced):
     y = client.shared_array(X.shape)
-    path = FOLDER / client._shared.region_of(y).name
+    path = FOLDER / client._shared.region_of(y).key
     path.unlink()
     oracle.check(client.lrn(X, 3, out=y), X, 3)
     with ExitStack() as stack:
