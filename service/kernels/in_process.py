@@ -48,21 +48,26 @@ def _run_directly(
     layout: Layout,
     backend_name: str,
 ) -> Array | None:
-    """The cheap call on the host: C-ordered NumPy arrays that are alike. None for any other."""
+    """The cheap call on the host: dense NumPy arrays that are all alike. None for any other."""
     x = inputs[0]
     for each in inputs if out is None else (*inputs, out):
-        if type(each) is not np.ndarray or not arrays.is_dense(each):
+        if type(each) is not np.ndarray or not (each.flags.aligned and each.dtype.isnative):
             return None
-        if each is not x and (each.shape != x.shape or each.dtype != x.dtype):
+        if each is not x and (each.shape, each.strides, each.dtype) != (
+            x.shape,
+            x.strides,
+            x.dtype,
+        ):
             return None
     plan = _plan_for(x.dtype, x.shape, x.strides, parameters, layout, len(inputs) == 2)
     if plan is None:
         return None
     if out is None:
-        out = np.empty(x.shape, x.dtype)
+        out = np.empty_like(x)
     elif not out.flags.writeable or any(arrays.may_overlap(each, out) for each in inputs):
         return None
-    choose(backend_name, CPU_BACKENDS).backend.run(plan, inputs, out)
+    sources = [each.ravel("K") for each in inputs]  # views, since the arrays are dense
+    choose(backend_name, CPU_BACKENDS).backend.run(plan, sources, out.ravel("K"))
     return out
 
 

@@ -98,6 +98,17 @@ def test_an_output_whose_strides_interleave_is_taken():
     oracle.check(lrn(x, 3, out=out, **STRONG), x, 3, **STRONG)
 
 
+@pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
+def test_dense_arrays_in_any_order_of_their_axes(region):
+    options = {"backend": "numpy"} | STRONG | region
+    for order in permutations(range(4)):
+        for x in (X[:2, :3, :4, :5].copy().transpose(order), X[:1, :, :1].copy().transpose(order)):
+            out = np.full_like(x, np.nan)
+            oracle.check(lrn(x, 3, **options), x, 3, **STRONG, **region)
+            lrn_grad(x, x, 3, out=out, **options)
+            oracle.check(out, x, 3, x, **STRONG, **region)
+
+
 def test_remembered_arguments_do_not_admit_equal_ones_of_another_type():
     lrn(X, 1, alpha=1)
     for size, alpha in ((True, 1), (1, True)):

@@ -12,7 +12,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 from service.errors import BackendUnavailableError, InvalidTensorError
 from service.kernels import in_process, threads
 from service.kernels.pytorch import composite, internals
-from service.spec.arrays import mark_changed
+from service.spec.arrays import INPUT_NAMES, host_view, mark_changed, returned_like
 from service.spec.data_types import DataType
 from service.spec.layouts import NCHW, Layout
 from service.spec.parameters import Parameters
@@ -50,14 +50,14 @@ def compute_arrays(
     x = inputs[0]
     if x.is_cuda:
         return in_process.load_interop(backend, x).compute(inputs, out, parameters, layout)
-    with threads.at_most(torch.get_num_threads()):
-        try:
-            views, target = [each.numpy() for each in inputs], None if out is None else out.numpy()
-        except (AttributeError, TypeError, RuntimeError):  # the full call takes it, or says why not
-            return in_process.compute(inputs, out, parameters, layout, backend)
+    # As NumPy arrays they take the cheap call. A negated `out` stays, so that it is refused.
+    views, target = list(map(host_view, INPUT_NAMES, inputs)), out
+    if isinstance(out, Tensor) and not out.is_neg():
+        target = host_view("out", out)
         mark_changed(out)
+    with threads.at_most(torch.get_num_threads()):
         result = in_process.compute(views, target, parameters, layout, backend)
-        return torch.from_numpy(result) if out is None else out
+    return returned_like(x, result, NCHW) if out is None else out
 
 
 def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "auto") -> Tensor:
