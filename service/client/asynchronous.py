@@ -153,7 +153,7 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
         finally:
             pool.turns.release()
 
-    async def _transfer(self, http: httpx.AsyncClient, exchange: Exchange) -> None:
+    async def _transfer(self, http: httpx.AsyncClient, exchange: Exchange) -> httpx.Response:
         # A cancellation while httpx connects would leak the socket, so it waits for the upload.
         with anyio.CancelScope(shield=True) as connecting:
             request = exchange.request(http, _Upload(exchange, connecting))
@@ -166,6 +166,7 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
                     await response.aread()
             finally:
                 await response.aclose()
+        return response
 
     async def _disconnect(self, http: httpx.AsyncClient) -> None:
         with anyio.CancelScope(shield=True):

@@ -119,7 +119,7 @@ class BaseClient(ABC, Generic[Http]):
         """Hold one of the pool's turns, or raise `httpx.PoolTimeout`."""
 
     @abstractmethod
-    async def _transfer(self, http: Http, exchange: Exchange) -> None: ...
+    async def _transfer(self, http: Http, exchange: Exchange) -> httpx.Response: ...
 
     @abstractmethod
     async def _disconnect(self, http: Http) -> None: ...
@@ -314,17 +314,16 @@ class BaseClient(ABC, Generic[Http]):
                     return
                 http, complete = pool.take(), False
                 try:
-                    await self._transfer(http, exchange)
+                    response = await self._transfer(http, exchange)
                     complete = True
-                    self._endpoint.remember_cookies(http, exchange.response)
+                    self._endpoint.remember_cookies(http, response)
                 finally:
                     if not pool.give_back(http, complete and not (self._closed or call.ended)):
                         await self._disconnect(http)
         except httpx.RequestError as cause:
             raise failures.error_for(cause, self._endpoint) from cause
-        assert exchange.response is not None
-        if exchange.response.status_code != 200:
-            raise failures.error_in(exchange.response, self._endpoint)
-        self.last_backend = exchange.response.headers.get("lrn-backend", self.last_backend)
+        if response.status_code != 200:
+            raise failures.error_in(response, self._endpoint)
+        self.last_backend = response.headers.get("lrn-backend", self.last_backend)
         with call.writing(message):
             message.finish()

@@ -84,10 +84,9 @@ class Endpoint(Generic[Http]):
                 f"{_unusable_variable()}: httpx cannot use this variable: {error}"
             ) from None
 
-    def remember_cookies(self, http: Http, response: httpx.Response | None) -> None:
+    def remember_cookies(self, http: Http, response: httpx.Response) -> None:
         """Keep a copy for other connections. A shared jar has a lock that Ctrl-C can leave held."""
-        replies = [*response.history, response] if response else []
-        if any("set-cookie" in each.headers for each in replies):
+        if any("set-cookie" in each.headers for each in (*response.history, response)):
             self.cookies = httpx.Cookies(http.cookies)
 
     @property

@@ -170,7 +170,7 @@ class Client(BaseClient[httpx.Client]):
         finally:
             pool.turns.release()
 
-    async def _transfer(self, http: httpx.Client, exchange: Exchange) -> None:
+    async def _transfer(self, http: httpx.Client, exchange: Exchange) -> httpx.Response:
         request = exchange.request(http, exchange)
         if not self._endpoint.transport_is_given:
             request.extensions["trace"] = partial(_note_socket, http)
@@ -184,6 +184,7 @@ class Client(BaseClient[httpx.Client]):
                     response.read()
         finally:
             exchange.call.connections.discard(http)
+        return response
 
     async def _disconnect(self, http: httpx.Client) -> None:
         http.close()
