@@ -1,13 +1,10 @@
-"""Goes through N, C, H, W arrays a block at a time, so that a mapped file of any size fits."""
+"""Cuts N, C, H, W arrays into blocks, so that a file of any size fits in memory."""
 
 import math
-import mmap
 from collections.abc import Sequence
 from itertools import product
 from operator import itemgetter
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from service.kernels.plan import axis_reach
 from service.spec.arrays import Array, memory_order
@@ -15,8 +12,6 @@ from service.spec.parameters import Parameters
 
 Box = tuple[slice, ...]
 
-_MAPPED_BYTES = 16 << 20  # how much of a file may be resident at once
-_FAULT_BYTES = 2 << 20  # one page fault may map this much around its address
 _MIN_CORE_PER_HALO = 4  # bounds the share of work that is done twice
 
 
@@ -36,7 +31,7 @@ def cut(
     """Blocks of about `elements` each, in the order in which they lie in `array`.
 
     Each has long unbroken runs in `array` and in the `others`, whatever their axis orders. Blocks
-    that suited only one order would each touch every page of a file in another.
+    that suited only one order would read a file in another a few bytes at a time.
     """
     shape, halos = array.shape, _halos(array.shape, parameters, gradient)
     steps = [min(shape[axis], max(1, _MIN_CORE_PER_HALO * sum(halos[axis]))) for axis in range(4)]
@@ -83,43 +78,3 @@ def _block(starts: Sequence[int], steps: Sequence[int], halos: list[tuple[int, i
             (slice(start, stop), slice(low, stop + after), slice(start - low, stop - low))
         )
     return Block(*zip(*slices, strict=True))
-
-
-def read(source: Array, dtype: Any) -> Array:
-    """A copy in memory, with its axes in the same order there."""
-    result = np.empty_like(source, dtype)
-    copy(result, source)
-    return result
-
-
-def copy(destination: Array, source: Array) -> None:
-    """Copy between arrays of which one may be a mapped file, and leave no page of it resident."""
-    mapped = source if _mapping(source) else destination
-    if not (memory := _mapping(mapped)):
-        destination[...] = source
-        return
-    spans = [(length - 1) * step for length, step in zip(mapped.shape, mapped.strides, strict=True)]
-    if sum(spans) > _MAPPED_BYTES:
-        axis = spans.index(max(spans))
-        halves = (np.array_split(each, 2, axis) for each in (destination, source))
-        for pair in zip(*halves, strict=True):
-            copy(*pair)
-        return
-    destination[...] = source
-    if hasattr(mmap, "MADV_DONTNEED"):
-        # Only this part, since the call's time grows with its range. The page cache keeps the data.
-        offset = mapped.ctypes.data - np.frombuffer(memory, np.uint8).ctypes.data
-        start = max(offset - _FAULT_BYTES, 0) // _FAULT_BYTES * _FAULT_BYTES
-        memory.madvise(mmap.MADV_DONTNEED, start, sum(spans) + 3 * _FAULT_BYTES)
-
-
-def unmap(array: Array) -> None:
-    """Close the mapped file that holds the array, if any. No view of it may be used afterwards."""
-    if memory := _mapping(array):
-        memory.close()
-
-
-def _mapping(array: Any) -> mmap.mmap | None:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return array if isinstance(array, mmap.mmap) else None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from service.analysis import blocks, reference
+from service.analysis import blocks, file_arrays, reference
 from service.errors import InvalidTensorError
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
@@ -104,7 +104,7 @@ def _other_axes(*kept: int) -> tuple[int, ...]:
 
 
 class Case(NamedTuple):
-    """An output to judge. The arrays are N, C, H, W views, and may lie in mapped files."""
+    """An output to judge. The arrays are N, C, H, W views, and may lie in files."""
 
     inputs: Sequence[Array]  # the input, and for a gradient the one that arrived from above
     output: Array
@@ -156,8 +156,8 @@ class Case(NamedTuple):
             return
         # Beside any usual Bias, a square that underflows is too small to matter.
         smallest = 0 if abs(self.parameters.bias) > _LARGEST_FLOAT64**-2 else 1 / _LARGEST_FLOAT64
-        for block in self._blocks():
-            sizes = np.abs(blocks.read(self.inputs[0][block.core], np.float64))
+        for piece in file_arrays.pieces(self.inputs[0]):
+            sizes = np.abs(piece)
             sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
             if len(beyond := sizes[(sizes < smallest) | (sizes > _LARGEST_FLOAT64)]):
                 raise InvalidTensorError(
@@ -177,12 +177,12 @@ class Case(NamedTuple):
     def _judge(self, block: blocks.Block) -> tuple[Array, Array, Array]:
         """Return a block's expected values, its actual ones and their errors."""
         with np.errstate(all="ignore"):
-            inputs = [blocks.read(each[block.box], each.dtype) for each in self.inputs]
+            inputs = [file_arrays.read(each[block.box]) for each in self.inputs]
             expected, magnitude = (
                 each[block.core_in_box]
                 for each in reference.evaluate(inputs, self.parameters, self.flaws)
             )
-            actual = blocks.read(self.output[block.core], np.float64)
+            actual = file_arrays.read(self.output[block.core], np.float64)
             errors = np.maximum(np.abs(actual - expected) - self.tolerance.atol, 0)
             errors /= np.maximum(magnitude, self.tolerance.tiny)
             if (special := ~np.isfinite(errors)).any():

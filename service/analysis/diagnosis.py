@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from service.analysis import file_arrays
 from service.analysis.suite import has_strides
 from service.spec.arrays import Array
 from service.spec.descriptor import Descriptor
@@ -23,7 +26,7 @@ def traits(descriptor: Descriptor, x: Array) -> list[str]:
     """Describe a case, in phrases that follow "the cases that"."""
     given = descriptor.parameters
     lengths = [x.shape[axis] for axis in given.windowed_axes]
-    largest = max(abs(float(x.min())), abs(float(x.max())))
+    largest = np.max([np.abs(piece).max() for piece in file_arrays.pieces(x)])
     phrases = {
         HAVE_STRIDES: has_strides(descriptor),
         "are gradients" if len(descriptor.inputs) > 1 else "are forward": True,

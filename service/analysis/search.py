@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from service.analysis import blocks
+from service.analysis import blocks, file_arrays
 from service.analysis.comparison import Case, Progress, Tolerance
 from service.analysis.conventions import MAX_SEARCHED_SIZE, USUAL_LAYOUTS, Convention, conventions
 from service.analysis.fitting import Samples
@@ -140,7 +140,7 @@ def _promising(
 ) -> list[tuple[Convention, float | None, Samples]]:
     """Return the conventions that are worth a fit, with any known scale and their samples."""
     box, inner = _sample(x.shape, layouts, beliefs.size or MAX_SEARCHED_SIZE)
-    x, y = (blocks.read(each[box], np.float64) for each in (x, y))
+    x, y = (file_arrays.read(each[box], np.float64) for each in (x, y))
     log_ratios = np.full(x.shape, np.nan)
     log_ratios[inner] = np.log(x[inner] / y[inner])
     usable = np.flatnonzero(np.isfinite(log_ratios) & (np.abs(y) >= tolerance.tiny))

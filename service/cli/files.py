@@ -1,12 +1,12 @@
 """Opens input files, and turns what can go wrong with them into one-line errors."""
 
-import mmap
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from service.analysis.file_arrays import MappedFile, changed
 from service.errors import InvalidTensorError, LimitExceededError, LrnError, MalformedRequestError
 
 
@@ -25,29 +25,26 @@ def check_limit(name: object, size: int, limit: int, advice: str = "") -> None:
         raise LimitExceededError(f"{name}: expected at most {limit} bytes, found {size}{advice}")
 
 
-def mapped(path: Path) -> mmap.mmap:
+def mapped(path: Path) -> MappedFile:
     """Map a regular file for reading."""
     regular_file_size(path)
     with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return MappedFile(file, path)
 
 
 @contextmanager
-def unchanged(paths: Sequence[Path]) -> Iterator[Callable[[], None]]:
-    """Fail if a file is written during the block. Yields the check, to be called sooner too."""
+def unchanged(paths: Sequence[Path]) -> Iterator[None]:
+    """Fail if a file is written during the block."""
 
     def version(path: Path) -> tuple[int, int]:
         status = path.stat()
         return status.st_size, status.st_mtime_ns
 
-    def check() -> None:
-        for path, first in versions.items():
-            if version(path) != first:
-                raise InvalidTensorError(f"{path}: the file changed while it was being read")
-
     versions = {path: version(path) for path in paths}
-    yield check
-    check()
+    yield
+    for path, first in versions.items():
+        if version(path) != first:
+            raise changed(path)
 
 
 @contextmanager

@@ -13,13 +13,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from service.analysis.comparison import Tolerance
+from service.analysis import file_arrays
+from service.analysis.comparison import DEFAULT_RTOL, Tolerance
 from service.analysis.conventions import USUAL_LAYOUTS
 from service.analysis.search import Beliefs, Verdict, identify
 from service.cli import operation, reports
 from service.cli.descriptor_files import Operator
+from service.cli.files import unchanged
 from service.cli.reports import CANNOT_TELL, MISMATCH
-from service.cli.tensor_files import Tensor, read_tensor
+from service.cli.tensor_files import Tensor, file_of, read_tensor
 from service.cli.terminal import argparse_type, print_json, print_lines, progress_bar
 from service.errors import InvalidTensorError
 from service.spec.arrays import Array
@@ -80,15 +82,16 @@ def execute(arguments: argparse.Namespace) -> int:
     x, y = pairings[0].x.array, pairings[0].y.array
     beliefs = Beliefs(*(getattr(arguments, name) for name in Beliefs._fields))
     tolerance = Tolerance.of([x, y], arguments.rtol, arguments.atol)
-    finding = _search(pairings, beliefs, tolerance)
+    with unchanged([file_of(arguments.input), file_of(arguments.output)]):
+        finding = _search(pairings, beliefs, tolerance)
     if not finding.verdict.ranked:
         print_lines("Nothing can be fitted: no output is a normal number with its input's sign.")
-        if not x.any() and not y.any():
+        if not any(piece.any() for each in (x, y) for piece in file_arrays.pieces(each)):
             return CANNOT_TELL
     else:
         _print_ranking(finding.verdict, x.size)
         if finding.verdict.matches:
-            return _print_matches(finding)
+            return _print_matches(finding, beliefs, tolerance)
         print_lines(f"Nothing fits: no convention is within {tolerance.rtol:g} of every element.")
         free = finding if beliefs == Beliefs() else _search(pairings, Beliefs(), tolerance)
         if free.verdict.matches:
@@ -188,7 +191,7 @@ def _print_ranking(verdict: Verdict, elements: int) -> None:
     print_lines("")
 
 
-def _print_matches(finding: _Finding) -> int:
+def _print_matches(finding: _Finding, beliefs: Beliefs, tolerance: Tolerance) -> int:
     best, *rivals = finding.verdict.matches
     if rivals:
         print_lines(
@@ -201,6 +204,12 @@ def _print_matches(finding: _Finding) -> int:
         )
     settled = best.beta_settled and not rivals
     print_lines(f"{'Match' if settled else 'One that fits'}: {best.convention.describe()}")
+    fitted = [name.title() for name in ("alpha", "beta", "bias") if getattr(beliefs, name) is None]
+    if settled and fitted and tolerance.rtol > DEFAULT_RTOL["float32"]:
+        print_lines(
+            f"Fitted: {', '.join(fitted)}. Within a relative {tolerance.rtol:g} nearby values can "
+            "fit too, so these may not be the true ones."
+        )
     _print_descriptor(finding)
     return 0 if settled else CANNOT_TELL
 

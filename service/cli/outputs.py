@@ -4,7 +4,6 @@ An output has no name until it is complete, so the system discards it however th
 """
 
 import errno
-import mmap
 import os
 import secrets
 import shutil
@@ -66,15 +65,6 @@ def replacing(*paths: str | Path, keep: Sequence[str | Path] = ()) -> Iterator[l
                 _give_name(file, hidden, target)
         for hidden, target in zip(staged, targets, strict=True):
             hidden.replace(target)
-
-
-def mapped_for_writing(file: BinaryIO, size: int) -> mmap.mmap:
-    """Fill a new file with `size` zeros, and map it."""
-    # A full disk must fail here: under a sparse mapping it would kill the process.
-    if hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(file.fileno(), 0, size)
-    file.truncate(size)
-    return mmap.mmap(file.fileno(), size)
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:

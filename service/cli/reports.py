@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from service.analysis import file_arrays
 from service.analysis.comparison import AXIS_NAMES, DEFAULT_RTOL, Case, Comparison, Tolerance
 from service.analysis.conventions import Convention
 from service.analysis.search import explain
@@ -19,7 +20,6 @@ from service.spec.parameters import Parameters, finite_float32
 MISMATCH, CANNOT_TELL = 3, 4  # exit codes
 
 _RANGES_SHOWN = 8
-_SAMPLE_ELEMENTS = 4096
 
 
 def add_tolerance_arguments(parser: argparse.ArgumentParser) -> None:
@@ -139,7 +139,7 @@ def explanation(
 
 def rounding_hint(output: Array, tolerance: Tolerance) -> list[str]:
     """Return a hint if the output seems computed in a smaller type than it was saved in."""
-    values = output.flat[:_SAMPLE_ELEMENTS].astype(np.float64)
+    values = next(file_arrays.pieces(output))
     values = values[np.isfinite(values) & (values != 0)]
     for name in ("bfloat16", "float16"):
         with np.errstate(over="ignore"):

@@ -18,22 +18,23 @@ from typing import Any, BinaryIO, get_args
 import numpy as np
 
 from service import kernels
-from service.analysis import blocks
+from service.analysis import blocks, file_arrays
 from service.cli import operation
 from service.cli.descriptor_files import check_model_file
 from service.cli.files import parsing, unchanged
-from service.cli.outputs import check_output, mapped_for_writing, replacing
+from service.cli.outputs import check_output, replacing
 from service.cli.tensor_files import READERS, file_of
 from service.cli.terminal import UsageError, argparse_type, print_lines, progress_bar
 from service.errors import InvalidSettingError, InvalidTensorError, UnauthorizedError
 from service.kernels import threads
 from service.kernels.registry import BackendName
-from service.spec.arrays import Array
+from service.spec.arrays import Array, memory_order
 from service.spec.layouts import as_nchw
 from service.spec.parameters import Parameters, whole_number
 from service.wire import npy
 
 _BLOCK_BYTES = 8 << 20
+_TRANSPOSING_FACTOR = 3  # a block needs more elements to have long runs in two axis orders
 _OTHER_FORMATS = (*READERS, ".json", ".onnx", ".prototxt", ".caffemodel", ".onnx.data")
 # How checkpoints begin, whatever their names: a zip archive, PyTorch's older format, and HDF5.
 _CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"\x89HDF")
@@ -68,9 +69,9 @@ def execute(arguments: argparse.Namespace) -> int:
     with (
         _operator(arguments) as operate,
         replacing(arguments.result) as [file],
-        unchanged(sources) as check_sources,
+        unchanged(sources),
     ):
-        converted = _write_result(arguments, operate, file, check_sources)
+        converted = _write_result(arguments, operate, file)
     if converted:
         note = f"lrn: {' and '.join(converted)} was computed and saved in float32"
         print_lines(note, file=sys.stderr)
@@ -106,10 +107,7 @@ def _model_files(model: Path) -> list[Path]:
 
 
 def _write_result(
-    arguments: argparse.Namespace,
-    operate: Callable[..., Array],
-    file: BinaryIO,
-    check_sources: Callable[[], None],
+    arguments: argparse.Namespace, operate: Callable[..., Array], file: BinaryIO
 ) -> list[str]:
     """Compute into the file. Returns the names of the input types that had to be converted."""
     job = operation.from_flags(arguments)
@@ -127,16 +125,18 @@ def _write_result(
             raise UsageError(f"--output: a float32 result would replace the float64 input {name}")
     out = _output_array(file, job, dtype)
     elements = _BLOCK_BYTES // dtype.itemsize
+    if any(memory_order(each) != memory_order(out) for each in job.inputs):
+        elements *= _TRANSPOSING_FACTOR
     parts = blocks.cut(out, job.parameters, len(inputs) > 1, elements, job.inputs)
     with progress_bar("block") as report:
         for done, block in enumerate(parts, 1):
-            check_sources()
             arrays = [_read(name, each[block.box], dtype, job.parameters) for name, each in inputs]
             result = operate(*arrays, **job.parameters._asdict())
-            blocks.copy(out[block.core], result[block.core_in_box])
+            file_arrays.write(out[block.core], result[block.core_in_box])
+            del arrays, result  # before the next block is read
             report(done, len(parts))
     for array in (out, *job.inputs):  # Windows cannot replace a file that is mapped
-        blocks.unmap(array)
+        file_arrays.close(array)
     return sorted({each.dtype.name for each in job.inputs} - {dtype.name})
 
 
@@ -148,7 +148,7 @@ def _read(name: str, array: Array, dtype: np.dtype[Any], parameters: Parameters)
     """A block in the working type. Refuses float64 values whose loss would spoil the result."""
     try:
         with np.errstate(over="raise", under="raise" if _magnifies(parameters) else "ignore"):
-            return blocks.read(array, dtype)
+            return file_arrays.read(array, dtype)
     except FloatingPointError as error:
         problem = "large" if "overflow" in str(error) else "small, with these parameters,"
         raise InvalidTensorError(
@@ -166,12 +166,19 @@ def _magnifies(parameters: Parameters) -> bool:
 def _output_array(file: BinaryIO, job: operation.Workload, dtype: np.dtype[Any]) -> Array:
     """Give the file its length and any header, and return its elements as an N, C, H, W view."""
     if job.first.is_raw and job.descriptor:
-        return job.descriptor.output.view(mapped_for_writing(file, job.descriptor.output.length))
+        return job.descriptor.output.view(_allocate(file, job.descriptor.output.length))
     x = job.first.array
     header = npy.write_header(dtype, x.shape)
-    memory = mapped_for_writing(file, len(header) + x.size * dtype.itemsize)
-    memory[: len(header)] = header
+    file.write(header)
+    memory = _allocate(file, len(header) + x.size * dtype.itemsize)
     return as_nchw(np.ndarray(x.shape, dtype, memory, len(header)), job.layout)
+
+
+def _allocate(file: BinaryIO, size: int) -> file_arrays.MappedFile:
+    file.truncate(size)
+    if hasattr(os, "posix_fallocate"):  # a full disk then fails before the work
+        os.posix_fallocate(file.fileno(), 0, size)
+    return file_arrays.MappedFile(file, "the output")
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from service.analysis.diagnosis import Evidence
 from service.analysis.suite import DESCRIPTOR_FILE, OUTPUT_FILES
 from service.cli import operation, reports
 from service.cli.descriptor_files import read_operator
+from service.cli.files import mapped
 from service.cli.tensor_files import read_tensor
 from service.cli.terminal import UsageError, print_json, print_lines
 from service.errors import InvalidTensorError, LrnError
@@ -177,7 +178,7 @@ def _as_packed(path: Path, like: Array) -> Array:
     """Read the start of a raw file as a packed tensor. Return `like` if the file is too short."""
     if not path.is_file() or path.stat().st_size < like.nbytes:
         return like
-    return np.memmap(path, like.dtype, "r", shape=like.shape)
+    return np.ndarray(like.shape, like.dtype, mapped(path))
 
 
 def _unreadable(error: Exception, causes: Sequence[str] = ()) -> Outcome:

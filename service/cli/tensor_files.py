@@ -3,7 +3,6 @@
 import errno
 import json
 import math
-import mmap
 import os
 import re
 import shutil
@@ -16,11 +15,13 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from service.analysis import file_arrays
+from service.analysis.file_arrays import MappedFile
 from service.cli.files import check_limit, mapped, parsing, regular_file_size
 from service.errors import InvalidTensorError, LimitExceededError, MalformedRequestError, safe_repr
 from service.spec.arrays import Array, host_view
 from service.spec.data_types import DataType
-from service.spec.layouts import NCHW, Layout, as_nchw, check_shape
+from service.spec.layouts import NCHW, Layout, as_nchw, check_shape, depth_merges
 from service.spec.tensor_descriptor import TensorDescriptor
 from service.wire import binary, npy
 
@@ -43,7 +44,8 @@ class Tensor(NamedTuple):
         """The array as an N, C, H, W view."""
         layout = NCHW if self.is_raw else layout
         check_shape(self.name, self.array.shape, layout)
-        return as_nchw(self.array, layout)
+        merges = depth_merges(self.array.shape, self.array.strides, layout)
+        return as_nchw(self.array if merges else file_arrays.read(self.array), layout)
 
 
 def read_tensor(
@@ -56,7 +58,7 @@ def read_tensor(
     """
     path, member = _split(argument)
     memory = mapped(path)
-    if memory[: len(npy.MAGIC)] == npy.MAGIC and member is None:
+    if memory.head(len(npy.MAGIC)) == npy.MAGIC and member is None:
         array = _npy(argument, memory)
     elif reader := READERS.get(path.suffix.lower()):
         with parsing(path, f"a {path.suffix} file"):
@@ -94,7 +96,7 @@ def file_of(argument: str) -> Path:
 def is_raw(argument: str) -> bool:
     """Whether it names a file of raw bytes, which does not state its own shape."""
     path = file_of(argument)
-    return path.suffix.lower() not in READERS and mapped(path)[: len(npy.MAGIC)] != npy.MAGIC
+    return path.suffix.lower() not in READERS and mapped(path).head(len(npy.MAGIC)) != npy.MAGIC
 
 
 def _split(argument: str) -> tuple[Path, str | None]:
@@ -152,9 +154,9 @@ def _choose(path: Path, entries: Iterable[tuple[str, T]], member: str | None) ->
     raise InvalidTensorError(f"{path}: its tensors are {listed}{more}; {problem}")
 
 
-def _npy(name: str, memory: mmap.mmap) -> Array:
-    start = npy.header_length(name, memory[: npy.PREFIX_BYTES])
-    dtype, shape, fortran_order = header = npy.read_header(name, memory[:start])
+def _npy(name: str, memory: MappedFile) -> Array:
+    start = npy.header_length(name, memory.head(npy.PREFIX_BYTES))
+    dtype, shape, fortran_order = header = npy.read_header(name, memory.head(start))
     if (found := len(memory) - start) != header.data_bytes:
         raise npy.wrong_length(name, header, found)
     if dtype == np.dtype("V2"):  # NumPy has no name for bfloat16, and saves it as two bytes
@@ -182,7 +184,7 @@ def _npz(path: Path, member: str | None) -> Array:
             with tempfile.TemporaryFile() as unpacked, archive.open(entry) as source:
                 shutil.copyfileobj(source, unpacked)
                 unpacked.flush()
-                return _npy(str(path), mmap.mmap(unpacked.fileno(), 0, access=mmap.ACCESS_READ))
+                return _npy(str(path), MappedFile(unpacked, path))
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOENT):
                 raise
@@ -194,7 +196,7 @@ def _npz(path: Path, member: str | None) -> Array:
 
 def _pytorch(path: Path, member: str | None) -> Array:
     size = regular_file_size(path)
-    if mapped(path)[:2] == b"PK":
+    if mapped(path).head(2) == b"PK":
         with zipfile.ZipFile(path) as archive:
             size = sum(each.file_size for each in _zip_entries(archive))
     _check_size(path, size)
@@ -213,8 +215,8 @@ def _safetensors(path: Path, member: str | None) -> Array:
         name = _choose(path, ((each, each) for each in file.keys()), member)  # noqa: SIM118
     # The library has checked the header, but it can only copy a tensor, and not map it.
     memory = mapped(path)
-    start = 8 + int.from_bytes(memory[:8], "little")
-    entry = json.loads(memory[8:start])[name]
+    start = 8 + int.from_bytes(memory.head(8), "little")
+    entry = json.loads(memory.head(start)[8:])[name]
     type_name = _TYPES.get(entry["dtype"], entry["dtype"])
     _check_type(path, type_name)
     dtype = DataType.BFLOAT16.dtype if type_name == "bfloat16" else type_name

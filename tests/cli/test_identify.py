@@ -199,6 +199,20 @@ def test_raw_bytes(cli):
         )
 
 
+@pytest.mark.parametrize(
+    ("dtype", "flags", "doubted"),
+    [
+        ("f2", "--beta 0.75", True),
+        ("f2", "--alpha 0.5 --beta 0.75 --bias 2", False),
+        ("f4", "", False),
+    ],
+)
+def test_values_fitted_in_float16_are_not_passed_off_as_true(cli, dtype, flags, doubted):
+    x = SMALL.astype(dtype)
+    code, text, _ = identify(cli, x, oracle.lrn(x, 3, alpha=0.5, bias=2), f"--size 3 {flags}")
+    assert (code, "Fitted: Alpha, Bias. " in text, "true ones" in text) == (0, doubted, doubted)
+
+
 def test_a_bfloat16_result_fits_by_its_type_or_with_a_tolerance(cli):
     x = SMALL.astype(ml_dtypes.bfloat16)
     y = oracle.lrn(x, 3, alpha=0.5, bias=2).astype(x.dtype)

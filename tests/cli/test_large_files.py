@@ -87,7 +87,6 @@ def test_a_file_beyond_the_servers_limit(cli, small_server):
 @pytest.mark.parametrize("region", REGIONS)
 def test_run_joins_the_blocks_of_one_image(cli, monkeypatch, region):
     monkeypatch.setattr(run, "_BLOCK_BYTES", 4000)
-    monkeypatch.setattr(run.blocks, "_MAPPED_BYTES", 30_000)
     x, g = tensor((1, 40, 37, 35)), tensor((1, 40, 37, 35), seed=1)
     np.save("x.npy", np.asfortranarray(x))
     np.save("g.npy", g)

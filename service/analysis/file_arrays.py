@@ -1,0 +1,125 @@
+"""Arrays that lie in files, and copies to and from them.
+
+A file is mapped only so that NumPy can make views of it. Elements move by plain reads and writes:
+touching a mapped page kills the process if the file has shrunk, and scattered page faults are slow.
+"""
+
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Iterator
+from io import BufferedIOBase, BufferedRandom, BufferedReader, FileIO
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+
+from service.errors import InvalidTensorError
+from service.spec.arrays import Array
+
+_CALL_BYTES = 4096  # a system call takes about as long as copying this much
+_MAX_BUFFER_BYTES = 16 << 20  # if it holds the gaps between elements too
+_PIECE_ELEMENTS = 1 << 17
+
+
+def changed(name: object) -> InvalidTensorError:
+    return InvalidTensorError(f"{name}: the file changed while it was being read")
+
+
+class MappedFile(mmap.mmap):
+    """The memory of an array in a file. Use this module's functions on it, and do not index it."""
+
+    name: object
+    file: BufferedIOBase
+
+    def __new__(cls, file: BinaryIO, name: object) -> Self:
+        try:
+            self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
+        except ValueError:  # it has become empty
+            raise changed(name) from None
+        self.name = name
+        # A larger buffer would be filled for each short run.
+        raw = FileIO(os.dup(file.fileno()), "r+" if file.writable() else "r")
+        self.file = (BufferedRandom if file.writable() else BufferedReader)(raw, 64)
+        weakref.finalize(self, self.file.close)
+        return self
+
+    def head(self, length: int) -> bytes:
+        """The first bytes, or all if there are fewer."""
+        return read(np.ndarray(min(length, len(self)), np.uint8, self)).tobytes()
+
+
+def read(source: Array, dtype: Any = None) -> Array:
+    """A copy in memory, with its axes in the same order there."""
+    if not (memory := _mapping(source)) or not source.size:
+        return np.array(source, dtype)
+    copy, offsets, runs = _buffer(source, memory)
+    _fill(memory, offsets, runs)
+    return copy.astype(dtype or source.dtype, copy=False)
+
+
+def write(destination: Array, source: Array) -> None:
+    """Copy into an array that lies in a file."""
+    memory = _mapping(destination)
+    assert memory
+    copy, offsets, runs = _buffer(destination, memory)
+    if runs.nbytes > copy.nbytes:
+        _fill(memory, offsets, runs)  # the gaps may hold results already
+    copy[...] = source
+    for offset, run in zip(offsets, runs, strict=True):
+        memory.file.seek(offset)
+        memory.file.write(run)
+    memory.file.flush()
+
+
+def pieces(array: Array) -> Iterator[Array]:
+    """Yield every element, in flat float64 copies of a bounded size."""
+    if array.size <= _PIECE_ELEMENTS:
+        yield read(array, np.float64).ravel("K")
+        return
+    slowest = max(range(array.ndim), key=lambda axis: (array.shape[axis] > 1, array.strides[axis]))
+    for half in np.array_split(array, 2, slowest):
+        yield from pieces(half)
+
+
+def close(array: Array) -> None:
+    """Close the file that holds the array, if any. No view of it may be used afterwards."""
+    if memory := _mapping(array):
+        memory.file.close()
+        memory.close()
+
+
+def _buffer(view: Array, memory: MappedFile) -> tuple[Array, list[int], Array]:
+    """An empty array like `view`, its runs' offsets in the file, and its bytes with a run a row.
+
+    A run takes in the fastest axes, with any gaps in them where that is cheaper than more calls.
+    """
+    shape, strides = view.shape, list(view.strides)
+    axes = sorted(range(view.ndim), key=strides.__getitem__)
+    choices = []
+    for split in range(view.ndim + 1):
+        length = view.itemsize + sum((shape[axis] - 1) * strides[axis] for axis in axes[:split])
+        count = math.prod(shape[axis] for axis in axes[split:])
+        if count * length <= max(view.nbytes, _MAX_BUFFER_BYTES):
+            choices.append((count * (length + _CALL_BYTES), length, split))
+    _, length, split = min(choices)
+    offsets = np.array([view.ctypes.data - np.frombuffer(memory, np.uint8).ctypes.data])
+    for axis in axes[split:]:
+        starts = np.arange(shape[axis]) * strides[axis]
+        strides[axis] = length * len(offsets)
+        offsets = np.add.outer(starts, offsets).ravel()
+    data = np.empty((len(offsets), length), np.uint8)
+    return np.ndarray(shape, view.dtype, data, 0, strides), offsets.tolist(), data
+
+
+def _fill(memory: MappedFile, offsets: list[int], runs: Array) -> None:
+    for offset, run in zip(offsets, runs, strict=True):
+        memory.file.seek(offset)
+        if memory.file.readinto(run) < len(run):
+            raise changed(memory.name)
+
+
+def _mapping(array: Any) -> MappedFile | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, MappedFile) else None
