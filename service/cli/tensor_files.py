@@ -202,7 +202,7 @@ def _pytorch(path: Path, member: str | None) -> Array:
     _check_size(path, size)
     from service.cli.pytorch_files import named_tensors  # it imports PyTorch
 
-    tensor = _choose(path, named_tensors(path), member).detach()
+    tensor = _choose(path, named_tensors(path, size), member).detach()
     _check_type(path, str(tensor.dtype).removeprefix("torch."))
     _check_size(path, tensor.numel() * tensor.element_size())  # a view may exceed its storage
     return host_view(str(path), tensor)

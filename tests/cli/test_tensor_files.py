@@ -1,6 +1,7 @@
 import errno
 import json
 import pickle
+import sys
 import zipfile
 from pathlib import Path
 from unittest.mock import Mock
@@ -146,6 +147,32 @@ def test_containers_that_repeat_without_end_are_refused(cli):
     shared = {("key", 1): x}
     torch.save({"a": shared, "b": shared, "log": [history] * 20_000}, "x.pt")
     np.testing.assert_array_equal(tensor_files.read_tensor("x.pt:b.('key', 1)").array, X)
+
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits the memory")
+
+
+@pytest.mark.parametrize(
+    "opcodes",
+    [
+        pytest.param(b"})" + b"q\0h\0\x86" * 60 + b"Ns", id="a key that doubles 60 times"),
+        pytest.param(b"})" + b"\x85" * 400_000 + b"Ns", id="a key nested too deep for the stack"),
+        pytest.param(b"cbuiltins\nbytearray\nJ\0\0\0\x40\x85R", id="bytearray(2**30)", marks=linux),
+        pytest.param(b"]" * 30_000_000, id="a compressed flood of lists"),
+    ],
+)
+def test_a_small_pickle_cannot_take_time_or_memory_without_bound(cli, monkeypatch, opcodes):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr("service.cli.pytorch_files._BASE_SECONDS", 1)
+    torch.save({}, "empty.pt")
+    with (
+        zipfile.ZipFile("empty.pt") as empty,
+        zipfile.ZipFile("x.pt", "w", zipfile.ZIP_DEFLATED) as archive,
+    ):
+        for name in empty.namelist():
+            pickled = name.endswith("data.pkl")
+            archive.writestr(name, b"\x80\x02" + opcodes + b"." if pickled else empty.read(name))
+    assert "x.pt: it cannot be loaded within 1 s and" in cli(f"run x.pt -o y.npy {FLAGS}")[1]
 
 
 @pytest.mark.parametrize("zipped", [True, False])
