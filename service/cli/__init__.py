@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -80,7 +81,7 @@ def _execute(argv: list[str]) -> int:
         module.add_arguments(command)
         command.set_defaults(execute=module.execute, parser=command)
     if chosen and "--" not in argv:  # before Python 3.13, intermixed parsing loses the "--"
-        arguments = command.parse_intermixed_args(_preset_last(argv[1:]))
+        arguments = command.parse_intermixed_args(_preset_last(_regrouped(argv[1:])))
     else:
         arguments = parser.parse_args(argv)
     try:
@@ -95,6 +96,17 @@ def _not_empty(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("expected a value, found an empty one")
     return text
+
+
+def _regrouped(argv: list[str]) -> list[str]:
+    """Join `--beta -1e-1` and split `--preset=NAME`, both of which argparse would misread."""
+    words: list[str] = []
+    for word in argv:
+        if words[-1:] in (["--alpha"], ["--beta"], ["--bias"]) and re.match(r"-[\d.]", word):
+            words[-1] += f"={word}"
+        else:
+            words += word.split("=", 1) if word.startswith("--preset=") else [word]
+    return words
 
 
 def _preset_last(argv: list[str]) -> list[str]:

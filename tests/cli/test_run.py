@@ -156,6 +156,16 @@ def test_files_may_stand_anywhere_among_the_flags(cli, name):
         assert cli(f"compare {line}")[0] == 0
 
 
+@pytest.mark.parametrize(
+    "flags",
+    ["--size 3 --alpha -1e-3 --beta -1e-1", "--preset=pytorch size=3 alpha=-1e-3 beta=-1e-1"],
+)
+def test_spellings_that_argparse_misreads(cli, flags):
+    np.save("x.npy", X)
+    assert cli(f"run {flags} x.npy -o y.npy {QUICKLY}") == (0, "")
+    oracle.check(np.load("y.npy"), X, 3, alpha=-1e-3, beta=-0.1)
+
+
 def test_a_file_whose_name_begins_with_a_dash(cli):
     np.save("-x.npy", X)
     assert cli(f"run -o y.npy {QUICKLY} --preset onnx size=3 -- -x.npy") == (0, "")
