@@ -1,6 +1,6 @@
 """Judges an output against float64 arithmetic, and records where it is wrong."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -114,10 +114,8 @@ class Case(NamedTuple):
 
     def compare(self, progress: Progress = no_progress, with_maps: bool = False) -> Comparison:
         comparison = Comparison(self.output.shape, self.tolerance.rtol, with_maps)
-        parts = self._blocks()
-        for done, block in enumerate(parts, 1):
+        for block in self._blocks(progress):
             comparison.add(block.core, *self._judge(block))
-            progress(done, len(parts))
         return comparison
 
     def is_right(
@@ -125,14 +123,7 @@ class Case(NamedTuple):
     ) -> bool:
         """Whether every element matches. It tries `suspect` first, and stops at a mismatch."""
         first = blocks.around(suspect, self.output.shape, self.parameters, len(self.inputs) > 1)
-        if not self._matches(first):
-            return False
-        parts = self._blocks()
-        for done, block in enumerate(parts, 1):
-            if not self._matches(block):
-                return False
-            progress(done, len(parts))
-        return True
+        return self._matches(first) and all(map(self._matches, self._blocks(progress)))
 
     def rivals(self, progress: Progress = no_progress) -> list[str]:
         """Name the wrong computations that would match as well as the right one does."""
@@ -165,10 +156,12 @@ class Case(NamedTuple):
                     f"{'large' if beyond[0] > 1 else 'small'} to be judged in float64"
                 )
 
-    def _blocks(self) -> list[blocks.Block]:
-        x, *gradient = self.inputs
-        others = [*gradient, self.output]
-        return blocks.cut(x, self.parameters, bool(gradient), _BLOCK_ELEMENTS, others)
+    def _blocks(self, progress: Progress) -> Iterator[blocks.Block]:
+        x, *others = *self.inputs, self.output
+        parts = blocks.cut(x, self.parameters, len(self.inputs) > 1, _BLOCK_ELEMENTS, others)
+        for done, block in enumerate(parts, 1):
+            yield block
+            progress(done, len(parts))
 
     def _matches(self, block: blocks.Block) -> bool:
         *_, errors = self._judge(block)

@@ -64,10 +64,8 @@ def _compare_files(arguments: argparse.Namespace) -> int:
     tolerance = Tolerance.of([*job.inputs, output], arguments.rtol, arguments.atol)
     case = Case(job.inputs, output, job.parameters, tolerance)
 
-    with (
-        unchanged([each for each in _files(arguments) if each.is_file()]),
-        progress_bar("block") as report,
-    ):
+    files = [each for each in _files(arguments) if each.is_file()]
+    with unchanged(files), progress_bar("block") as report:
         case.check_range()
         comparison = case.compare(report, with_maps=bool(arguments.plot))
         rivals = [] if comparison.mismatches else case.rivals(report)

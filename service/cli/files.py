@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 
 from service.analysis.file_arrays import MappedFile, changed
@@ -36,14 +37,11 @@ def mapped(path: Path) -> MappedFile:
 def unchanged(paths: Sequence[Path]) -> Iterator[None]:
     """Fail if a file is written during the block."""
 
-    def version(path: Path) -> tuple[int, int]:
-        status = path.stat()
-        return status.st_size, status.st_mtime_ns
-
-    versions = {path: version(path) for path in paths}
+    version = attrgetter("st_size", "st_mtime_ns")
+    versions = {path: version(path.stat()) for path in paths}
     yield
     for path, first in versions.items():
-        if version(path) != first:
+        if version(path.stat()) != first:
             raise changed(path)
 
 
