@@ -42,6 +42,7 @@ X = tensor((3, 6, 4, 5))
         ("run y.npy -o y.npy --size 3", 1, "expected a .npy file"),
         (f"run x.npy -o y.npy --descriptor {DATA}/model.json", 1, "like the descriptor"),
         ("run x.npy -o y.npy --size 3 --threads 0", 2, "--threads: expected a whole number"),
+        ("run x.npy -o y.npy --size 3 --threads 99999", 2, "--threads: expected a whole number"),
         ("run x.npy -o y.npy --size 3 --threads 1 --url http://127.0.0.1:1", 2, "cannot join"),
         ("run x.npy -o y.npy --size 3 --threads 1 --backend cuda", 2, "cannot join"),
         ("run x.npy -o y.npy --preset pytorch size=3 size=5", 2, "each argument once"),

@@ -191,7 +191,18 @@ def test_threads_and_backend_reach_the_call(cli, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["y.npz", "y.pt", "y.PTH", "y.safetensors", "y.pb", "y.onnx", "y.prototxt", "y.json"],
+    [
+        "y.npz",
+        "y.pt",
+        "y.PTH",
+        "y.safetensors",
+        "y.pb",
+        "y.onnx",
+        "y.prototxt",
+        "y.json",
+        "y.caffemodel",
+        "y.onnx.data",
+    ],
 )
 def test_an_output_named_as_another_format_is_refused(cli, name):
     np.save("x.npy", X)
@@ -204,6 +215,8 @@ def test_an_output_named_as_another_format_is_refused(cli, name):
         (f"x.npy --gradient dump.npz:g -o dump.npz {FLAGS}", "do not name it"),
         (f"x.npy -o dump.npz:y {FLAGS}", "do not name it"),
         (f"x.npy -o model.ckpt {FLAGS}", "a checkpoint"),
+        (f"x.npy -o old.ckpt {FLAGS}", "a checkpoint"),
+        (f"x.npy -o model.h5 {FLAGS}", "a checkpoint"),
         ("x.npy -o descriptor --descriptor descriptor", "which this command reads"),
         ("x.bin -o y.npy --descriptor descriptor", "raw bytes like the input"),
         (f"wide.npy -o wide.npy {FLAGS}", "would replace the float64 input"),
@@ -222,6 +235,8 @@ def test_no_other_file_is_lost(cli, line, words):
     np.savez("dump.npz", g=X)
     with zipfile.ZipFile("model.ckpt", "w") as archive:
         archive.writestr("model/data.pkl", "weights")
+    Path("old.ckpt").write_bytes(b"\x80\x02\x8a\x0a")
+    Path("model.h5").write_bytes(b"\x89HDF\r\n")
     Path("descriptor").write_text(json.dumps(requests.descriptor(X)))
     assert words in refusal(cli, f"run {line}")
 
@@ -246,6 +261,8 @@ def test_a_link_does_not_hide_what_the_output_is(cli):
     Path("model.onnx").write_text("precious")
     Path("y.npy").symlink_to("model.onnx")
     assert "model.onnx" in refusal(cli, f"run x.npy -o y.npy {FLAGS}")
+    Path("x.safetensors").symlink_to("x.npy")
+    assert "this command reads" in refusal(cli, f"run x.safetensors:a -o x.npy {FLAGS}")
     Path("loop").symlink_to("loop")
     assert "loop: Too many levels" in refusal(cli, f"run x.npy -o loop {FLAGS}")
     with Path("log").open("a") as log:  # as in `-o /dev/stdout >> log`
@@ -301,6 +318,33 @@ def test_tiny_float64_values_are_fine_where_they_change_nothing(capsys, tmp_path
     assert main(["run", *files, *f"{FLAGS} {QUICKLY}".split()]) == 0
     expected = oracle.lrn(x, 3, **STRONG)
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, rtol=2e-5, atol=1.2e-38)
+
+
+def test_an_input_must_suit_its_descriptor(cli):
+    describe()
+    np.save("x.npy", X.astype(np.float16))
+    assert "float32 like the descriptor" in refusal(cli, "run x.npy -o y.npy --descriptor d.json")
+    tensors = dict.fromkeys(["InputTensor", "InputGradientTensor"], NHWC)
+    Path("d.json").write_text(json.dumps(tensors | {"LocalSize": 3}))
+    assert "--gradient is needed" in refusal(cli, "run x.npy -o y.npy --descriptor d.json")
+
+
+def test_a_layer_is_chosen_by_name(cli):
+    layer = 'layer { name: "n#" type: "LRN" lrn_param { local_size: # alpha: 2 } }'
+    Path("m.prototxt").write_text(layer.replace("#", "3") + layer.replace("#", "5"))
+    np.save("x.npy", X)
+    assert cli(f"run x.npy -o y.npy --descriptor m.prototxt --layer n5 {QUICKLY}") == (0, "")
+    oracle.check(np.load("y.npy"), X, 5, alpha=2)
+
+
+@pytest.mark.parametrize(("order", "largest"), [("C", 960), ("F", 2880)])
+def test_blocks_are_larger_only_between_two_axis_orders(cli, monkeypatch, order, largest):
+    sizes = []
+    monkeypatch.setattr(run, "_BLOCK_BYTES", 960)
+    monkeypatch.setattr(kernels, "lrn", lambda x, **_: sizes.append(x.nbytes) or x)
+    np.save("x.npy", tensor((40, 6, 4, 5)).copy(order))
+    assert cli(f"run x.npy -o y.npy {FLAGS}") == (0, "")
+    assert largest / 2 < max(sizes) <= largest
 
 
 def test_a_dump_with_the_channels_last_is_recognised(cli):
