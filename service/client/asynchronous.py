@@ -16,7 +16,7 @@ from ..spec.arrays import Array
 from ..spec.parameters import Options
 from .base import ALL_BUSY, ArrayT, BaseClient, Work
 from .batch import Batch, Progress
-from .call import Call, Exchange
+from .call import Attempt, Call
 from .connections import Pool
 from .messages import Encoding, Message
 from .shared import Shape
@@ -153,15 +153,15 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
         finally:
             pool.turns.release()
 
-    async def _transfer(self, http: httpx.AsyncClient, exchange: Exchange) -> httpx.Response:
+    async def _transfer(self, http: httpx.AsyncClient, attempt: Attempt) -> httpx.Response:
         # A cancellation while httpx connects would leak the socket, so it waits for the upload.
         with anyio.CancelScope(shield=True) as connecting:
-            request = exchange.request(http, _Upload(exchange, connecting))
+            request = attempt.request(http, _Upload(attempt, connecting))
             response = await http.send(request, stream=True)
             try:
-                if exchange.begin(response):
+                if attempt.begin(response):
                     async for piece in response.aiter_bytes():
-                        exchange.feed(piece)
+                        attempt.feed(piece)
                 else:
                     await response.aread()
             finally:
@@ -182,13 +182,13 @@ def _forget(running: dict[asyncio.Task[None], Any], task: asyncio.Task[None]) ->
 class _Upload:
     """A request's body. It is no generator, which would have to be closed if cut short."""
 
-    def __init__(self, exchange: Exchange, connecting: anyio.CancelScope) -> None:
-        self._exchange, self._connecting = exchange, connecting
+    def __init__(self, attempt: Attempt, connecting: anyio.CancelScope) -> None:
+        self._attempt, self._connecting = attempt, connecting
         self._pieces: Iterator[bytes] = iter(())
 
     def __aiter__(self) -> Self:
         self._connecting.shield = False
-        self._pieces = iter(self._exchange)
+        self._pieces = iter(self._attempt)
         return self
 
     async def __anext__(self) -> bytes:

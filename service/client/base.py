@@ -36,11 +36,11 @@ from ..errors import (
 from ..spec.arrays import Array
 from . import failures
 from .batch import Batch
-from .call import Call, Exchange
+from .call import Attempt, Call
 from .connections import Pool, Pools
 from .endpoint import Endpoint, Http
 from .messages import Message, Registration
-from .shared import Region, SharedArrays
+from .shared import SdkRegion, SharedArrays
 
 ArrayT = TypeVar("ArrayT")
 Work = Callable[[Call], Awaitable[None]]
@@ -119,7 +119,7 @@ class BaseClient(ABC, Generic[Http]):
         """Hold one of the pool's turns, or raise `httpx.PoolTimeout`."""
 
     @abstractmethod
-    async def _transfer(self, http: Http, exchange: Exchange) -> httpx.Response: ...
+    async def _transfer(self, http: Http, attempt: Attempt) -> httpx.Response: ...
 
     @abstractmethod
     async def _disconnect(self, http: Http) -> None: ...
@@ -163,7 +163,7 @@ class BaseClient(ABC, Generic[Http]):
             given = limits.items() if isinstance(limits, dict) else ()
             self._limits = {name: it for name, it in given if isinstance(it, int | float)}
 
-    async def _share(self, region: Region, array: NDArray[Any]) -> NDArray[Any]:
+    async def _share(self, region: SdkRegion, array: NDArray[Any]) -> NDArray[Any]:
         try:
             await self._run(self._new_call(), partial(self._register, region=region))
         except BaseException:
@@ -216,7 +216,7 @@ class BaseClient(ABC, Generic[Http]):
         if interruption:
             raise interruption
 
-    # From a span of images down to one exchange.
+    # From a span of images down to one attempt.
 
     async def _send_span(self, call: Call, batch: Batch, span: range) -> None:
         for restarts in itertools.count():
@@ -238,7 +238,7 @@ class BaseClient(ABC, Generic[Http]):
         with call.writing(part):  # so that `progress` is not called after the call has ended
             batch.report(span)
 
-    async def _register(self, call: Call, region: Region) -> None:
+    async def _register(self, call: Call, region: SdkRegion) -> None:
         """Register a region. If its file has gone, its array travels in the body from now on."""
         try:
             if region.has_file():
@@ -254,55 +254,55 @@ class BaseClient(ABC, Generic[Http]):
     async def _send(self, call: Call, message: Message) -> None:
         """Send a message until it is answered, or until its retries are spent."""
         url, region = self._endpoint.urls.get(message.path, message.path), message.output_region
-        for attempt in itertools.count():
-            exchange = Exchange(call, message, url)
+        for retried in itertools.count():
+            attempt = Attempt(call, message, url)
             try:
-                await self._exchange(exchange)
+                await self._exchange(attempt)
                 return
             except BaseException as error:
                 if region and message in call.writers:
-                    await self._stop_server(exchange, region, error)
+                    await self._stop_server(attempt, region, error)
                 if not isinstance(error, LrnError):
                     raise
-                if exchange.response is not None:
-                    error.request_id = exchange.response.headers.get("x-request-id")
-                pause = failures.pause_before_retry(attempt, error, exchange.response)
-                if pause is None or attempt >= call.retries or (region and region.in_doubt):
+                if attempt.response is not None:
+                    error.request_id = attempt.response.headers.get("x-request-id")
+                pause = failures.pause_before_retry(retried, error, attempt.response)
+                if pause is None or retried >= call.retries or (region and region.in_doubt):
                     raise
             await self._sleep(pause)
 
-    async def _stop_server(self, exchange: Exchange, region: Region, error: BaseException) -> None:
+    async def _stop_server(self, attempt: Attempt, region: SdkRegion, error: BaseException) -> None:
         """Make sure that an unanswered request writes no more, or else put its region in doubt."""
-        stopped, message = False, exchange.message
+        stopped, message = False, attempt.message
         try:
             if not (
-                isinstance(error, GeneratorExit) or failures.is_timeout(error, exchange.response)
+                isinstance(error, GeneratorExit) or failures.is_timeout(error, attempt.response)
             ):
                 stopped = await self._withdraw(region, message.regions[region])
         finally:
             if not stopped:
                 region.in_doubt = True
-            exchange.call.writers.discard(message)
+            attempt.call.writers.discard(message)
 
-    async def _withdraw(self, region: Region, generation: int) -> bool:
+    async def _withdraw(self, region: SdkRegion, generation: int) -> bool:
         """Unregister a region, which the server answers once no request uses it."""
         region.generation = max(region.generation, generation + 1)
         message = Registration("unregister", region, generation)
-        for attempt in range(self._retries + 3):  # a server takes a moment to die
+        for retried in range(self._retries + 3):  # a server takes a moment to die
             try:
                 await self._send(Call(0, self._endpoint.timeout), message)
                 return True
             except LrnError as error:
                 if isinstance(error.__cause__, httpx.ConnectError) and not region.may_be_served():
                     return True
-                pause = failures.pause_before_retry(attempt, error, None)
+                pause = failures.pause_before_retry(retried, error, None)
                 if pause is None or failures.is_timeout(error, None):
                     break
             await self._sleep(pause)
         return False
 
-    async def _exchange(self, exchange: Exchange) -> None:
-        call, message = exchange.call, exchange.message
+    async def _exchange(self, attempt: Attempt) -> None:
+        call, message = attempt.call, attempt.message
         call.check()
         pool = self._pools.get(self._loop())
         try:
@@ -314,7 +314,7 @@ class BaseClient(ABC, Generic[Http]):
                     return
                 http, complete = pool.take(), False
                 try:
-                    response = await self._transfer(http, exchange)
+                    response = await self._transfer(http, attempt)
                     complete = True
                     self._endpoint.remember_cookies(http, response)
                 finally:

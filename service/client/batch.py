@@ -10,7 +10,7 @@ from ..spec import arrays
 from ..spec.arrays import INPUT_NAMES, Array
 from ..spec.parameters import from_arguments_cached
 from .messages import Encoding, Part
-from .shared import Region, SharedArrays
+from .shared import SdkRegion, SharedArrays
 
 Progress = Callable[[int, int], object]
 
@@ -99,7 +99,7 @@ class Batch:
         return self._result
 
 
-def _usable_region(name: str, array: Array, shared: SharedArrays) -> Region | None:
+def _usable_region(name: str, array: Array, shared: SharedArrays) -> SdkRegion | None:
     """The array's region, if it has one and a descriptor can express its strides."""
     if (region := shared.region_of(array)) is None:
         return None

@@ -47,7 +47,7 @@ class Call:
             self.writers.discard(writer)
 
 
-class Exchange:
+class Attempt:
     """One attempt at a message. A client's `_transfer` sends it and hands it the reply."""
 
     def __init__(self, call: Call, message: Message, url: httpx.URL | str) -> None:

@@ -52,14 +52,14 @@ def is_timeout(error: BaseException, response: httpx.Response | None) -> bool:
 
 
 def pause_before_retry(
-    attempt: int, error: LrnError, response: httpx.Response | None
+    retried: int, error: LrnError, response: httpx.Response | None
 ) -> float | None:
     """Seconds to wait before the next attempt, or None if another would be of no use."""
     transient = isinstance(error, ConnectionFailedError) or error.status == 503
     asked = _retry_after(response) if response is not None else 0.0
     if not transient or _is_final(error.__cause__) or asked > _LONGEST_RETRY_AFTER:
         return None
-    backoff: float = min(0.1 * 2 ** min(attempt, 10), _LONGEST_BACKOFF)
+    backoff: float = min(0.1 * 2 ** min(retried, 10), _LONGEST_BACKOFF)
     return asked + backoff * random.uniform(0.5, 1.5)
 
 

@@ -13,7 +13,7 @@ from ..spec import arrays
 from ..spec.arrays import INPUT_NAMES, Array
 from ..spec.parameters import Parameters, scalar_fields
 from ..wire import BINARY, JSON, base64_text
-from .shared import Region
+from .shared import SdkRegion
 
 Encoding = Literal["binary", "base64"]
 
@@ -23,7 +23,7 @@ _SLICE_BYTES = 1 << 19
 class Message:
     """A request whose reply is a JSON object. It can be sent any number of times."""
 
-    output_region: Region | None = None  # where the server writes the result itself
+    output_region: SdkRegion | None = None  # where the server writes the result itself
 
     def __init__(self, method: str, path: str, document: Mapping[str, Any] | None = None) -> None:
         self.method, self.path = method, path
@@ -33,7 +33,7 @@ class Message:
             self.headers["Content-Type"] = JSON
         self.headers["Content-Length"] = str(len(self._body))
         self.is_needed: Callable[[], bool] = lambda: True  # asked when its turn has come
-        self.regions: dict[Region, int] = {}  # those that it names, each with the generation
+        self.regions: dict[SdkRegion, int] = {}  # those that it names, each with the generation
         self.result: dict[str, Any] = {}
         self._received = bytearray()
 
@@ -61,7 +61,7 @@ class Registration(Message):
     """Registers or unregisters a region. The reply is empty."""
 
     def __init__(
-        self, action: Literal["register", "unregister"], region: Region, generation: int
+        self, action: Literal["register", "unregister"], region: SdkRegion, generation: int
     ) -> None:
         document = {"key": region.key, "byte_size": len(region.addresses)}
         path = f"v2/systemsharedmemory/region/{region.name(generation)}/{action}"
@@ -82,7 +82,7 @@ class Part(Message):
         parameters: Parameters,
         operands: Sequence[Array],
         encoding: Encoding,
-        regions: Sequence[Region | None],
+        regions: Sequence[SdkRegion | None],
     ) -> None:
         gradient = len(operands) == 3
         super().__init__("POST", "lrn/grad" if gradient else "lrn")

@@ -17,7 +17,7 @@ from ..errors import InvalidSettingError
 Shape = int | tuple[int, ...]
 
 
-class Region:
+class SdkRegion:
     """One shared array's file. The process that made it owns it, and forked children borrow it."""
 
     def __init__(self, path: Path, identity: os.stat_result, memory: NDArray[np.uint8]) -> None:
@@ -51,10 +51,10 @@ class SharedArrays:
     """A client's regions."""
 
     def __init__(self) -> None:
-        self._live: dict[Region, weakref.finalize[Any, Any]] = {}
-        self.released: deque[Region] = deque()  # the server has yet to be told of these
+        self._live: dict[SdkRegion, weakref.finalize[Any, Any]] = {}
+        self.released: deque[SdkRegion] = deque()  # the server has yet to be told of these
 
-    def create(self, shape: Shape, dtype: DTypeLike) -> tuple[Region, NDArray[Any]]:
+    def create(self, shape: Shape, dtype: DTypeLike) -> tuple[SdkRegion, NDArray[Any]]:
         """A zeroed array, and its region, which is still to be registered."""
         if sys.platform != "linux":
             raise InvalidSettingError("shared_array needs Linux; pass ordinary arrays instead")
@@ -64,23 +64,23 @@ class SharedArrays:
         size = math.prod(outline.shape) * outline.itemsize
         path, identity, mapping = shared_files.create(max(size, 1))
         memory = np.frombuffer(mapping, np.uint8)
-        region = Region(path, identity, memory)
+        region = SdkRegion(path, identity, memory)
         self._live[region] = weakref.finalize(memory, self._on_death, region)
         return region, memory[:size].view(outline.dtype).reshape(outline.shape)
 
-    def region_of(self, array: NDArray[Any]) -> Region | None:
+    def region_of(self, array: NDArray[Any]) -> SdkRegion | None:
         if not self._live:
             return None
         address = array.ctypes.data
         return next((each for each in self._live.copy() if address in each.addresses), None)
 
-    def release(self, *regions: Region) -> None:
+    def release(self, *regions: SdkRegion) -> None:
         """End these regions, or else all. Their arrays stay mapped, and so stay readable."""
         for region, finalize in self._live.copy().items():
             if region in regions or not regions:
                 finalize()
 
-    def _on_death(self, region: Region) -> None:
+    def _on_death(self, region: SdkRegion) -> None:
         # The garbage collector can run this anywhere, even inside httpx. It must not send or lock.
         self._live.pop(region, None)
         region.is_shared = False

@@ -20,7 +20,7 @@ from ..spec.arrays import Array
 from ..spec.parameters import Options
 from .base import ALL_BUSY, ArrayT, BaseClient, Work
 from .batch import Batch, Progress
-from .call import Call, Exchange
+from .call import Attempt, Call
 from .connections import Pool
 from .messages import Encoding, Message
 from .shared import Shape
@@ -138,7 +138,7 @@ class Client(BaseClient[httpx.Client]):
 
         # One worker is kept from call to call, since starting it is a fifth of a small call.
         spare = self._pools.get(None).spare_workers
-        team = [spare.pop() if spare and _gets_signals() else _Worker() for _ in range(workers)]
+        team = [spare.pop() if spare and _gets_signals() else _JobThread() for _ in range(workers)]
         try:
             for worker in team:
                 worker.jobs.put(partial(contextvars.copy_context().run, report))
@@ -170,27 +170,27 @@ class Client(BaseClient[httpx.Client]):
         finally:
             pool.turns.release()
 
-    async def _transfer(self, http: httpx.Client, exchange: Exchange) -> httpx.Response:
-        request = exchange.request(http, exchange)
+    async def _transfer(self, http: httpx.Client, attempt: Attempt) -> httpx.Response:
+        request = attempt.request(http, attempt)
         if not self._endpoint.transport_is_given:
             request.extensions["trace"] = partial(_note_socket, http)
-        exchange.call.connections.add(http)
+        attempt.call.connections.add(http)
         try:
             with closing(http.send(request, stream=True)) as response:
-                if exchange.begin(response):
+                if attempt.begin(response):
                     for piece in response.iter_bytes():
-                        exchange.feed(piece)
+                        attempt.feed(piece)
                 else:
                     response.read()
         finally:
-            exchange.call.connections.discard(http)
+            attempt.call.connections.discard(http)
         return response
 
     async def _disconnect(self, http: httpx.Client) -> None:
         http.close()
 
 
-class _Worker:
+class _JobThread:
     """A thread that runs jobs. An executor would refuse them once the main thread has ended."""
 
     def __init__(self) -> None:
