@@ -4,14 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import httpcore
 import httpx
 
-from . import failures
+from . import failures, internals
 from .endpoint import Http
 from .messages import Message
-
-_READ_BYTES = 1 << 18
 
 
 class CallEndedError(Exception):
@@ -76,17 +73,9 @@ class Attempt:
             self.call.writers.discard(self.message)
         if response.status_code == 200:
             self.message.begin(response)
-            _enlarge_reads(response)
+            internals.enlarge_reads(response)
         return response.status_code == 200
 
     def feed(self, piece: bytes) -> None:
         with self.call.writing(self.message):
             self.message.feed(piece)
-
-
-def _enlarge_reads(response: httpx.Response) -> None:
-    """httpx has no setting for its 64 KiB reads, whose overhead is a tenth of a large call."""
-    stream = response.extensions.get("network_stream")
-    if isinstance(stream, httpcore.NetworkStream | httpcore.AsyncNetworkStream):
-        read: Any = type(stream).read
-        vars(stream)["read"] = lambda max_bytes, timeout=None: read(stream, _READ_BYTES, timeout)

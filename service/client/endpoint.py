@@ -10,6 +10,7 @@ import httpx
 
 from ..errors import InvalidSettingError, safe_repr
 from ..version import __version__
+from . import internals
 
 Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
 
@@ -42,6 +43,8 @@ class Endpoint(Generic[Http]):
         limits = options.get("limits")
         self.max_connections = _CONNECTIONS if limits is None else limits.max_connections
         self.transport_is_given = bool(options.get("transport") or options.get("mounts"))
+        # Whether Ctrl-C may land inside httpx. If not, a blocking call runs in another thread.
+        self.is_interruptible = http_class is httpx.Client and not self.transport_is_given
         self.cookies: httpx.Cookies | None = None  # with those that replies have set
 
         trust_env = options.get("trust_env", True)
@@ -75,7 +78,7 @@ class Endpoint(Generic[Http]):
             own = {name: options[name] for name in ("verify", "limits") if name in options}
             options = options | {"transport": transport_class(uds=os.fspath(self._uds), **own)}
         try:
-            return self._http_class(**options)
+            http = self._http_class(**options)
         except _BAD_PROXY as error:
             options = options.copy()
             options["trust_env"] = False
@@ -83,6 +86,9 @@ class Endpoint(Generic[Http]):
             raise InvalidSettingError(
                 f"{_unusable_variable()}: httpx cannot use this variable: {error}"
             ) from None
+        if self.is_interruptible:
+            self.is_interruptible = internals.make_interruptible(http)
+        return http
 
     def remember_cookies(self, http: Http, response: httpx.Response) -> None:
         """Keep a copy for other connections. A shared jar has a lock that Ctrl-C can leave held."""

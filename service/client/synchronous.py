@@ -125,7 +125,8 @@ class Client(BaseClient[httpx.Client]):
         time.sleep(seconds)
 
     async def _run(self, call: Call, work: Work, workers: int = 1, shield: bool = False) -> None:
-        if workers == 1 and not (shield and _gets_signals()):
+        shield = _gets_signals() and (shield or not self._endpoint.is_interruptible)
+        if workers == 1 and not shield:
             await work(call)
             return
         outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
@@ -153,7 +154,7 @@ class Client(BaseClient[httpx.Client]):
             await self._end(call)
             for http in call.connections.copy():
                 _hang_up(http)
-        if shield and _gets_signals() and not (spare or self._closed):
+        if shield and not (spare or self._closed):
             spare.append(team.pop())
         for worker in team:
             worker.join()

@@ -1,6 +1,7 @@
 """A call that has ended writes no more, however it ended."""
 
 import asyncio
+import itertools
 import os
 import signal
 import socket
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from service import AsyncClient, Client, errors
+from service.client import internals
 from tests import oracle
 from tests.samples import STRONG, tensor
 from tests.sdk.mocks import relay, serving
@@ -257,6 +259,35 @@ def test_cancellations_at_any_moment_leave_the_client_usable(server, own_transpo
     asyncio.run(use())
     assert len(connections_to(server.port)) <= before
     wait_until(lambda: server.http.get("/v2/systemsharedmemory/status").json() == [])
+
+
+@pytest.mark.parametrize("has_private_names", [True, False])
+def test_ctrl_c_at_each_of_httpcores_locks_leaves_the_client_usable(
+    small_server, monkeypatch, has_private_names
+):
+    if not has_private_names:
+        make_interruptible = internals.make_interruptible
+        monkeypatch.setattr(internals, "make_interruptible", lambda _: make_interruptible(None))
+
+    def interrupt(frame, event, _):
+        """Raises as a lock's `__exit__` begins, when the lock is still held."""
+        releasing = frame.f_code.co_qualname in ("Lock.__exit__", "ThreadLock.__exit__")
+        if releasing and event == "call" and next(releases) == moment:
+            raise KeyboardInterrupt
+
+    interrupted = 0
+    with Client(small_server.url, retries=0) as client:
+        for moment in range(8):  # noqa: B007
+            releases, profiler = itertools.count(), sys.getprofile()
+            sys.setprofile(interrupt)
+            try:
+                client.lrn(X, 3)
+            except KeyboardInterrupt:
+                interrupted += 1
+            finally:
+                sys.setprofile(profiler)
+            oracle.check(client.lrn(X, 3), X, 3)
+    assert bool(interrupted) == has_private_names  # without them, no lock is in this thread
 
 
 def test_a_call_in_flight_outlives_close():
