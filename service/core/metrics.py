@@ -7,7 +7,7 @@ from copy import copy
 from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -20,6 +20,20 @@ if TYPE_CHECKING:
 
 _BUCKETS = (0.0001, 0.0005, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0)
 _STAGES = ("queue", "upload", "compute", "download")
+
+
+class Outcome(NamedTuple):
+    """How a request ended. These are the access log's fields."""
+
+    request_id: str
+    method: str | None
+    route: str  # a route's template or "other", never the caller's own text
+    status: int
+    code: str | None = None  # the error's, if the request was refused
+    backend: str | None = None
+    received_bytes: int = 0
+    sent_bytes: int = 0
+    seconds: float = 0.0
 
 
 class _Histogram:
@@ -46,21 +60,13 @@ class Metrics:
         self._seconds: defaultdict[str, _Histogram] = defaultdict(_Histogram)
         self._stages = {stage: _Histogram() for stage in _STAGES}
 
-    def count_request(
-        self,
-        route: str,
-        status: int,
-        code: str | None,
-        received_bytes: int,
-        sent_bytes: int,
-        seconds: float,
-    ) -> None:
-        self._requests[route, status] += 1
-        self._seconds[route].observe(seconds)
-        self._received_bytes += received_bytes
-        self._sent_bytes += sent_bytes
-        if code:
-            self._refusals[code,] += 1
+    def count_request(self, outcome: Outcome) -> None:
+        self._requests[outcome.route, outcome.status] += 1
+        self._seconds[outcome.route].observe(outcome.seconds)
+        self._received_bytes += outcome.received_bytes
+        self._sent_bytes += outcome.sent_bytes
+        if outcome.code:
+            self._refusals[outcome.code,] += 1
 
     def count_stages(self, queue: float, upload: float, compute: float, download: float) -> None:
         stages = self._stages

@@ -13,6 +13,7 @@ from service.core.admission import Reservation
 from service.core.buffers import SMALLEST_POOLED, Allocator, capacity, drop_pages, pageable
 from service.core.engine import Engine
 from service.core.jobs import Job
+from service.core.spool import SpoolFile
 from service.errors import OverloadedError
 from service.spec.arrays import Array
 from service.wire import PIECE_BYTES, envelope
@@ -102,7 +103,7 @@ class LrnRequest:
 
     async def _read_to_end(self) -> Array:
         """Read a body of unknown length. If its reservation cannot grow, it waits on disk."""
-        async with self.engine.spool.file() as file:
+        async with SpoolFile(self.engine.spool) as file:
             while piece := await self._body.read(PIECE_BYTES):
                 cost = _with_overhead(_JSON_EXPANSION * capacity(file.size + len(piece)))
                 self.engine.admission.lane_for(cost, False)  # refuses what could never fit
@@ -139,7 +140,7 @@ class LrnRequest:
         if self._text is None or len(self._text) < SMALLEST_POOLED:
             await reservation.wait_for(cost, uploaded)
             return
-        async with self.engine.spool.file() as file:
+        async with SpoolFile(self.engine.spool) as file:
             await file.move_to_disk()
             await file.write(memoryview(self._text))
             drop_pages(self._text)
@@ -180,7 +181,6 @@ class LrnRequest:
 
     async def run(self, work: Callable[[], T], size: int, holds_gil: bool = False) -> T:
         """Do work on about `size` bytes, unless the client has left before it can start."""
-
         start = time.perf_counter()
         try:
             if size <= _MAX_INLINE_BYTES:

@@ -189,13 +189,9 @@ class Settings(BaseSettings):
         return self
 
     @model_validator(mode="after")
-    def _whole_tls(self) -> Self:
+    def _usable_together(self) -> Self:
         if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
             raise ValueError("the TLS options need ssl_certfile too")
-        return self
-
-    @model_validator(mode="after")
-    def _possible_here(self) -> Self:
         if self.shared_memory and self.workers > 1:
             raise ValueError(
                 "shared memory needs a single worker: a region is registered in one process, "

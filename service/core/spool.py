@@ -1,28 +1,19 @@
 """Temporary files, where a JSON body stays while its request waits for memory."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from tempfile import SpooledTemporaryFile
-from typing import Any
+from typing import Any, Self
 
 from service.errors import OverloadedError
 
 
 class Spool:
-    """All of a worker's temporary files, under one limit."""
+    """The bytes in all of a worker's temporary files, and their limit."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.used = limit, 0
-
-    @asynccontextmanager
-    async def file(self) -> AsyncIterator["SpoolFile"]:
-        file = SpoolFile(self)
-        try:
-            yield file
-        finally:
-            self.used -= file.counted
-            await file.close()
 
 
 class SpoolFile:
@@ -30,9 +21,17 @@ class SpoolFile:
 
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._file = SpooledTemporaryFile()  # noqa: SIM115 (`Spool.file` closes it)
-        self.size = self.counted = 0
+        self._file = SpooledTemporaryFile()  # noqa: SIM115 (`__aexit__` closes it)
+        self.size = self._counted = 0
         self.on_disk = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._spool.used -= self._counted
+        with suppress(OSError):  # a full disk has been reported already
+            await asyncio.to_thread(self._file.close)
 
     async def move_to_disk(self) -> None:
         self.on_disk = True
@@ -49,13 +48,9 @@ class SpoolFile:
         await self._call(self._file.seek, 0)
         await self._call(self._file.readinto, target)
 
-    async def close(self) -> None:
-        with suppress(OSError):  # a full disk has been reported already
-            await asyncio.to_thread(self._file.close)
-
     def _count(self) -> None:
-        self._spool.used += self.size - self.counted
-        self.counted = self.size
+        self._spool.used += self.size - self._counted
+        self._counted = self.size
         if self._spool.used > self._spool.limit:
             raise OverloadedError("the memory budget is in use, and so is LRN_SPOOL_BYTES")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import InvalidTensorError
 from .data_types import DIRECTML_TYPES, DataType, check_data_type, wrong_data_type
-from .layouts import NCHW, Layout, as_nchw, check_shape, depth_merges, depth_of, from_nchw
+from .layouts import Layout, as_nchw, check_shape, depth_merges, depth_of, from_nchw
 
 # A NumPy or CuPy array, or at the public surface a PyTorch tensor. They share no static type.
 Array: TypeAlias = Any
@@ -79,17 +79,6 @@ def _numpy_view(tensor: Array) -> Array:
     return tensor.numpy()
 
 
-def check_tensor(
-    name: str,
-    dtype: np.dtype[Any],
-    shape: Sequence[int],
-    layout: Layout = NCHW,
-    types: Collection[DataType] = DIRECTML_TYPES,
-) -> None:
-    check_data_type(name, dtype, types)
-    check_shape(name, shape, layout)
-
-
 def check_alike(name: str, array: Array, first: Array) -> None:
     if array.shape != first.shape or array.dtype.type is not first.dtype.type:
         raise InvalidTensorError(
@@ -125,7 +114,8 @@ def checked_operands(
             _check_torch(name, each, types)
     inputs = list(map(view, INPUT_NAMES, given))
     first = inputs[0]
-    check_tensor("input", first.dtype, first.shape, layout, types)
+    check_data_type("input", first.dtype, types)
+    check_shape("input", first.shape, layout)
     for gradient in inputs[1:]:
         check_alike("input_gradient", gradient, first)
     if out is None:

@@ -204,8 +204,7 @@ class Descriptor(DirectMLModel):
         """The normalised descriptor, and the byte lengths that it implies."""
         return {
             "descriptor": self.normalised(),
-            **{f"{name}_bytes": tensor.length for name, tensor in self.inputs.items()},
-            f"{self.output_name()}_bytes": self.output.length,
+            **{f"{name}_bytes": tensor.length for name, tensor in self.operands.items()},
             "accepted_bytes": {name: each.accepted_lengths for name, each in self.inputs.items()},
         }
 

@@ -13,6 +13,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.core.engine import Engine
+from service.core.metrics import Outcome
 from service.errors import (
     BackendUnavailableError,
     LrnError,
@@ -24,7 +25,7 @@ from service.errors import (
     safe_repr,
 )
 from service.web.problems import error_response, is_v2_path
-from service.web.request_log import Outcome, RequestLog
+from service.web.request_log import RequestLog
 from service.web.transfer import TRANSFER_KEY, ClientGoneError, Transfer
 
 _HEALTH_PATHS = "(/v2)?/health/(live|ready)"

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
@@ -90,13 +89,7 @@ def model_schemas(models: Iterable[type[BaseModel]]) -> Json:
 
 def document(app: FastAPI, models: Iterable[type[BaseModel]]) -> Json:
     """Build the document. FastAPI does not know `models`, because routes parse them themselves."""
-    spec = get_openapi(
-        title=app.title,
-        version=app.version,
-        description=app.description,
-        routes=app.routes,
-        servers=app.servers,
-    )
+    spec = FastAPI.openapi(app)  # `app.openapi` is this function
     for path, operations in spec["paths"].items():
         for operation in operations.values():
             _complete(operation, path)

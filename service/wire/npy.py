@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from service.errors import InvalidTensorError, LimitExceededError, MalformedRequestError
-from service.spec.arrays import check_tensor
-from service.spec.layouts import NCHW, Layout
+from service.spec.data_types import DIRECTML_TYPES, check_data_type
+from service.spec.layouts import NCHW, Layout, check_shape
 
 MAGIC = b"\x93NUMPY"
 PREFIX_BYTES = 12  # enough to tell the header's length in every version
@@ -69,7 +69,8 @@ def read_header(name: str, header: bytes) -> Header:
 def parse_header(name: str, header: bytes, layout: Layout = NCHW) -> Header:
     """Read a header, and check that it is that of a tensor which the server takes."""
     parsed = read_header(name, header)
-    check_tensor(name, parsed.dtype, parsed.shape, layout)
+    check_data_type(name, parsed.dtype, DIRECTML_TYPES)
+    check_shape(name, parsed.shape, layout)
     return parsed
 
 

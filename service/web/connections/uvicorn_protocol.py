@@ -15,6 +15,7 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from service.core.metrics import Outcome
 from service.errors import (
     LimitExceededError,
     LrnError,
@@ -25,7 +26,7 @@ from service.errors import (
 from service.web.connections.limits import ConnectionLimits
 from service.web.connections.peers import user_of_socket
 from service.web.problems import error_response, is_v2_path, title
-from service.web.request_log import Outcome, RequestLog
+from service.web.request_log import RequestLog
 from service.web.transfer import CONNECTION_EXTENSION, SHORT_BODY_BYTES
 
 MAX_HEADER_BYTES = 128 << 10
