@@ -56,7 +56,10 @@ async def validate(http: Request) -> Response:
 
 @router.get("/openapi.json", include_in_schema=False)
 async def openapi_document(http: Request) -> Response:
-    """Under a host app, the mount's path is the only server. FastAPI's own route would add it."""
+    """Serve the OpenAPI document. Under a host app, the mount's path replaces its `servers`.
+
+    FastAPI's own route would add that path to the list instead.
+    """
     document, mount = http.app.openapi(), http.scope.get("root_path", "").rstrip("/")
     return JSONResponse(document | {"servers": [{"url": mount}]} if mount else document)
 

@@ -184,7 +184,7 @@ def _axes(axes: Any) -> tuple[int, ...]:
 def _centred(
     size: int, alpha: float, beta: float, bias: float, axes: tuple[int, ...]
 ) -> RegionArguments:
-    """For frameworks that drop an even size's extra element, and divide once for each axis."""
+    """Translate for a framework that makes even sizes odd, and divides by size on each axis."""
     window = size - 1 + size % 2
     arguments = cast(
         RegionArguments, _arguments(window, alpha, beta, bias, window / size ** len(axes))

@@ -58,7 +58,7 @@ def serve(settings: Settings) -> NoReturn:
         try:
             status = supervisor.run()
         finally:
-            for listener in listeners:  # or the system would accept calls that nobody answers
+            for listener in listeners:  # if left open, they accept calls that nobody answers
                 listener.close()
             supervisor.drain(_seconds_to_stop(settings))
     _exit_now(status)
@@ -92,14 +92,14 @@ class _Server(uvicorn.Server):
         # NumPy never stands in for a named back end, nor in a worker that joins a ready server.
         if engine.settings.backend != "auto" or (workers.size > 1 and workers.all_warm()):
             engine.warm_up()
-        gc.freeze()  # or each full collection would walk every imported object while requests wait
+        gc.freeze()  # so that a full collection does not walk every import while requests wait
         self.run(listeners)
         raise OSError("the server stopped before it had started")
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
         for each in sockets:
-            # Or `dup` would make the socket block, in the workers that already serve on it too.
+            # Without this, `dup` makes the socket blocking, even in workers that already use it.
             each.setblocking(False)
         copies = [each.dup() for each in sockets for _ in range(_LISTENER_COPIES)]
         await super().startup(sockets + copies)
@@ -120,7 +120,7 @@ class _Server(uvicorn.Server):
         engine, deadline = self._engine, None
         while deadline is None or time.monotonic() < deadline:
             if failed := engine.failure:
-                self.config.timeout_lame_duck = 0  # it could only refuse what came meanwhile
+                self.config.timeout_lame_duck = 0  # skip the drain: every request would be refused
             if self._heartbeat() or failed:
                 engine.draining = self.should_exit = True
             if self.should_exit and self._loop is None:

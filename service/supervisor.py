@@ -38,7 +38,7 @@ class Supervisor:
         self.warm: set[_Worker] = set()
         self.agreed: dict[str, int] = {}
         self.lock_holders: dict[str, _Worker] = {}
-        self.metrics: dict[_Worker | None, list[Metric]] = {}  # None stands for the dead ones
+        self.metrics: dict[_Worker | None, list[Metric]] = {}  # None: all dead workers' totals
 
     def stop(self) -> None:
         """Make `run` return. A signal handler may call this."""
@@ -72,7 +72,7 @@ class Supervisor:
 
 
 class _Worker:
-    """One process, and the answers to the questions of its `SupervisedGroup`."""
+    """The parent's side of one worker process. It answers that worker's `SupervisedGroup`."""
 
     def __init__(self, parent: Supervisor) -> None:
         self._parent = parent
@@ -113,7 +113,7 @@ class _Worker:
         counts = [each for each in parent.metrics.pop(self, []) if each.type != "gauge"]
         parent.metrics[None] = add_up(parent.metrics.get(None, []) + counts)
 
-    # The questions
+    # The methods that a worker calls by name, through its pipe
 
     def heartbeat(self, responsive: bool, metrics: list[Metric]) -> bool:
         if responsive:

@@ -57,7 +57,10 @@ class _Idle(NamedTuple):
 
 
 class BufferPool:
-    """Idle blocks, kept for reuse. `run_later` frees them, as pinned ones wait for the GPU."""
+    """Idle blocks, kept for reuse.
+
+    They are freed on another thread, by `run_later`, as freeing pinned memory waits for the GPU.
+    """
 
     def __init__(self, run_later: Callable[[Callable[[], None]], None]) -> None:
         self._run_later = run_later

@@ -42,14 +42,14 @@ _logger = logging.getLogger("lrn")
 
 
 class Engine:
-    """The fallback back end answers until `warm_up` has finished."""
+    """One worker's shared state. Requests use the fallback back end until `warm_up` finishes."""
 
     def __init__(self, settings: Settings, workers: WorkerGroup = ALONE) -> None:
         self.settings, self.workers = settings, workers
         if settings.threads or workers.size > 1:
             total = settings.threads or default_thread_count()
             set_thread_count(max(total // workers.size, 1))
-        self.threads = thread_count()  # of one call
+        self.threads = thread_count()  # CPU threads for one call
         self.backend = self.small_backend = registry.choose(registry.FALLBACK).backend
         self.passed_over: dict[str, str] = {}
         self.gpu_memory_bytes: int | None = None
@@ -126,7 +126,7 @@ class Engine:
         )
 
     async def in_thread(self, work: Callable[[], T], size: int, holds_gil: bool) -> T:
-        """Run work on about `size` bytes."""
+        """Run `work` in the thread pool for its `size`, which is about how many bytes it reads."""
         pool = self._pools[bisect_left(_POOL_BYTES, size), holds_gil]
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 

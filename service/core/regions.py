@@ -39,7 +39,7 @@ class Region:
     """`size` bytes from `start` of an object: a file in /dev/shm, or an allocation on the GPU."""
 
     on_gpu: bool
-    made_by_sdk = False  # if so, its maker holds a lock on its file
+    made_by_sdk = False  # if so, the client holds a lock on the file while it lives
 
     def __init__(self, identity: Hashable, start: int, size: int, status: dict[str, Any]) -> None:
         self.identity, self.start, self.size, self.status = identity, start, size, status
@@ -149,7 +149,7 @@ class SharedTensor(NamedTuple):
     array: Array
 
     def overlaps(self, other: "SharedTensor") -> bool:
-        """Two regions may map the same bytes at two addresses, which hides this from NumPy."""
+        """Whether the two share bytes. NumPy cannot tell if these are mapped at two addresses."""
         touching = self.span.start < other.span.stop and other.span.start < self.span.stop
         return touching and self.region.identity == other.region.identity
 
@@ -178,7 +178,7 @@ class Regions:
         return self._backend
 
     def register(self, name: str, size: int, open_region: Callable[[], Region]) -> None:
-        """Mapping and pinning take milliseconds, so keep this off the event loop."""
+        """Open and add a region. That takes milliseconds, so keep it off the event loop."""
         with self._registering:
             if name in self._by_name:
                 raise ConflictError(f"region {safe_repr(name)} is registered already")
@@ -270,7 +270,7 @@ class Regions:
         return {key: it for key, it in regions if it.on_gpu == on_gpu and name in (None, key)}
 
     def _pin(self, region: Region) -> None:
-        """The GPU reads pinned memory about seven times as fast. The budget caps how much."""
+        """Pin a region if the budget allows. The GPU then reads it about seven times as fast."""
         pinned = sum(each.size for each in self._all() if each.pinned)
         fits = pinned + region.size <= self._settings.memory_budget_bytes
         backend = self._backend

@@ -182,7 +182,7 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _no_misspelt_secret(self) -> Self:
-        """With a misspelt key or certificate, the server would serve unprotected."""
+        """Refuse a misspelt key or TLS variable, which would leave the server unprotected."""
         for name, message in unknown_variables().items():
             if "KEY" in name or "SSL" in name:
                 raise ValueError(message)

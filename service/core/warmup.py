@@ -17,12 +17,12 @@ from service.spec.data_types import DIRECTML_TYPES, DataType
 from service.spec.parameters import Parameters
 
 _logger = logging.getLogger("lrn")
-# Its own lock is a semaphore of multiprocessing, which a worker's exit would report as leaked.
+# tqdm's own lock is a multiprocessing semaphore, which a worker's exit would report as leaked.
 tqdm.set_lock(threading.RLock())
 
 
 def choose_warm(name: str, candidates: Iterable[str], compiler: CompileQueue) -> registry.Choice:
-    """`registry.choose`, with the FLOAT32 forward kernels compiled."""
+    """Choose a back end, compile its FLOAT32 forward kernels, and log those passed over."""
     choice = registry.choose(name, candidates, partial(_compile_first, compiler))
     for passed, reason in choice.passed_over.items():
         level = logging.INFO if registry.lacks_device(passed) else logging.WARNING

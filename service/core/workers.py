@@ -1,4 +1,4 @@
-"""What a server's worker processes agree on. The parent process keeps it, and they ask by a pipe.
+"""State that a server's worker processes share. The parent keeps it, and they ask by a pipe.
 
 No file is involved, so a temporary folder that is cleaned or full cannot disturb them.
 """
@@ -27,7 +27,7 @@ class WorkerGroup:
         """Record that this worker's back end is ready."""
 
     def all_warm(self) -> bool:
-        """Whether every worker has been warm. A later one takes no connection until it is."""
+        """Whether all workers have warmed up once. A replacement warms up before it serves."""
         return True
 
     def agree(self, name: str, proposal: int) -> int:

@@ -21,7 +21,7 @@ _OVERLAP_WORK = 10_000  # steps of NumPy's solver: about a millisecond
 
 
 def is_torch(array: Array) -> bool:
-    # The class is missing while another thread is still importing its library.
+    # `Tensor` is missing while another thread is still importing PyTorch.
     return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 

@@ -28,7 +28,7 @@ class DataType(Enum):
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """Looked up on first use: ml_dtypes is slow to import, and the SDK does not need it."""
+        """NumPy's type, found on first use: ml_dtypes is slow to import, and the SDK lacks it."""
         dtype: np.dtype[Any] = np.dtype(getattr(import_module(self._module), self.scalar_name))
         return dtype
 

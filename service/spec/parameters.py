@@ -50,7 +50,7 @@ class Parameters(NamedTuple):
 
     @property
     def reach(self) -> tuple[int, int]:
-        """The elements of a whole window that lie behind its own, and those ahead."""
+        """How many elements a whole window has behind its centre, and how many ahead."""
         short, long = (self.local_size - 1) // 2, self.local_size // 2
         return (long, short) if self.even_window == "BEHIND" else (short, long)
 
@@ -185,10 +185,10 @@ def from_arguments(local_size: int, options: Mapping[str, Any]) -> tuple[Paramet
 
 
 def from_arguments_cached(local_size: int, options: Mapping[str, Any]) -> tuple[Parameters, Layout]:
-    """`from_arguments` for calls that count microseconds."""
+    """`from_arguments` with a cache, for calls where microseconds matter."""
     try:
         return _remembered(local_size, **options)
-    except TypeError:  # the cache cannot hash a value, whose own rule has the better message
+    except TypeError:  # an unhashable value; the uncached check gives a clearer error
         pass
     return from_arguments(local_size, options)
 

@@ -90,7 +90,7 @@ class ServiceMiddleware:
         try:
             await self._app(scope, transfer.receive, transfer.send)
         except BackendUnavailableError as error:
-            if transfer.request:  # a computation met it, so it is no mere "not ready yet"
+            if transfer.request:  # from a computation it is fatal; from a probe it is not
                 self._engine.fail(error)
             raise
         finally:

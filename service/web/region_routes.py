@@ -41,7 +41,10 @@ async def allowed_regions(http: Request) -> Regions:
 
 
 def _is_own(origin: str, http: Request) -> bool:
-    """Whether a page is this server's own. No host name counts, since anyone's can point here."""
+    """Whether a page is this server's own, at localhost or an IP address.
+
+    Other host names do not count, since anyone can point theirs at this machine.
+    """
     if origin.partition("://")[2] != http.headers.get("host"):
         return False
     try:
@@ -97,7 +100,7 @@ async def _read(http: Request, model: type[Model]) -> tuple[str, Model]:
     """Return a new region's name, and the body that describes it."""
     if len(name := http.path_params["name"]) > _MAX_NAME_LENGTH:
         raise InvalidDescriptorError(f"name: expected at most {_MAX_NAME_LENGTH} characters")
-    if "\N{REPLACEMENT CHARACTER}" in name:  # the server puts it for bad bytes, so names collide
+    if "\N{REPLACEMENT CHARACTER}" in name:  # it stands for any bad byte, so names could collide
         raise InvalidDescriptorError("name: expected percent-encoded UTF-8, found other bytes")
     body = await BodyReader(transfer_of(http.scope)).short_json("body")
     return name, validated(model, body, "body")

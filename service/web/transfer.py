@@ -32,7 +32,8 @@ class Connection(Protocol):
         """Whether `receive` would return at once."""
 
     @property
-    def can_send(self) -> bool: ...
+    def can_send(self) -> bool:
+        """Whether `send` would return at once."""
 
     def divert(self, target: memoryview) -> None:
         """Read the body from the socket straight into `target`. `receive` returns on progress."""
@@ -86,7 +87,7 @@ class Transfer:
         self.status: int | None = None  # once the reply has begun
 
     def close_request(self) -> None:
-        """Close the request and let go of it. It refers back here, which would keep its body."""
+        """Close the request, and break the reference cycle that would keep its body in memory."""
         if request := self.request:
             self.backend, self.request = request.backend, None
             request.close()
@@ -94,7 +95,7 @@ class Transfer:
     async def receive(self) -> Message:
         self.upload_started, connection, pace = True, self.connection, self.upload
         try:
-            ready = connection and connection.can_receive  # then a timer would be wasted
+            ready = connection and connection.can_receive  # if so, it needs no deadline
             message = await (self._receive() if ready else pace.wait(self._receive()))
         except TimeoutError:
             raise UploadTimeoutError(

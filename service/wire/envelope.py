@@ -11,7 +11,7 @@ from ..spec.hints import folded
 from ..spec.jsontext import MAX_DESCRIPTOR_BYTES, check_size, parse_bytes
 from . import PIECE_BYTES
 
-# All up to the value of the next key that has a string, an array or an object. It never backtracks.
+# Skips to the next key whose value is a string, an array or an object. It never backtracks.
 _NEXT_KEY = re.compile(
     rb"""(?: [^"]++ | "(?:[^"\\]++|\\.)*+" (?! \s*+:\s*+["\[{] ) )*+
     ( "(?:[^"\\]++|\\.)*+" ) \s*+:\s*+ (?= ["\[{] )""",

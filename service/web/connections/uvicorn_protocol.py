@@ -201,7 +201,7 @@ class _Connection(HttpToolsProtocol):
         self.scope["extensions"] = {CONNECTION_EXTENSION: {"connection": self}}
         super().on_headers_complete()
         self._answering = True
-        if self.scope["method"] != "HEAD":  # whose reply has no body to wait for
+        if self.scope["method"] != "HEAD":  # a reply to HEAD has no body to wait for
             self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
         self._body_left = int(dict(self.headers).get(b"content-length", 0))
 
@@ -224,7 +224,7 @@ class _Connection(HttpToolsProtocol):
         super().on_response_complete()
         if self.lost:
             return
-        self._limits.forget(self)  # it becomes the youngest
+        self._limits.forget(self)  # tracked again below, it becomes the last to be evicted
         self._header_bytes = self.body_bytes = 0
         if self._unparsed and not self.transport.is_closing():
             self._parse()
@@ -273,7 +273,7 @@ class _Connection(HttpToolsProtocol):
     # Limits and deadlines
 
     def _count_against_limits(self) -> None:
-        """Report what this connection holds. One whose request admission bounds is not evicted."""
+        """Report the bytes held. A request under way is left to admission, and never evicted."""
         if self.lost:
             return
         held = len(self._unparsed) + self._header_bytes + self._framing_bytes
