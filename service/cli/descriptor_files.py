@@ -41,13 +41,11 @@ class Operator(NamedTuple):
     channels: int | None = None  # of a model's layer, if the model fixes them
 
 
-class Operators(NamedTuple):
-    section: str | None  # "dispatchables" or "layers"; None for a file that is one descriptor
-    by_name: dict[str, Operator]
+def read_operators(path: Path, only: str | None) -> tuple[str | None, dict[str, Operator]]:
+    """Return the file's section and its operators by name, or just the one that `only` names.
 
-
-def read_operators(path: Path, only: str | None = None) -> Operators:
-    """All of the file's operators, or `only` the one with that name."""
+    The section is "dispatchables" or "layers", or None for a file that is one descriptor.
+    """
     is_model = path.suffix.lower() in _MODEL_FORMATS
     document = {"layers": _model_layers(path)} if is_model else _read_json(path)
     for section in ("dispatchables", "layers"):
@@ -57,7 +55,7 @@ def read_operators(path: Path, only: str | None = None) -> Operators:
         if only is not None:
             raise InvalidDescriptorError(f"{path}: --layer needs a model, found one descriptor")
         with naming(path):
-            return Operators(None, {"": Operator(parse_either(_without_summary(document)))})
+            return None, {"": _operator(document)}
 
     kind = section.removesuffix("s")
     found = {
@@ -71,12 +69,8 @@ def read_operators(path: Path, only: str | None = None) -> Operators:
     by_name = {}
     for name, entry in chosen(path, found, only).items():
         with naming(f"{path}: {kind} {safe_repr(name)}"):
-            by_name[name] = (
-                _layer(entry)
-                if kind == "layer"
-                else Operator(parse_either(_without_summary(entry)))
-            )
-    return Operators(section, by_name)
+            by_name[name] = _layer(entry) if kind == "layer" else _operator(entry)
+    return section, by_name
 
 
 def chosen(path: Path, by_name: dict[str, T], only: str | None) -> dict[str, T]:
@@ -90,7 +84,8 @@ def chosen(path: Path, by_name: dict[str, T], only: str | None) -> dict[str, T]:
 
 
 def read_operator(path: Path, name: str | None = None) -> Operator:
-    first, *others = (found := read_operators(path, name).by_name).values()
+    _, found = read_operators(path, name)
+    first, *others = found.values()
     if others:
         raise InvalidDescriptorError(f"{path}: choose one of {_listed(found)} with --layer")
     return first
@@ -160,10 +155,10 @@ def _listed(names: dict[str, Any]) -> str:
     return listed + (", ..." if len(names) > _MAX_NAMES_LISTED else "")
 
 
-def _without_summary(entry: Any) -> Any:
-    """The descriptor, if the entry is what `lrn check` prints for one."""
+def _operator(entry: Any) -> Operator:
+    """Parse a descriptor, either bare or as `lrn check` prints it with its byte lengths."""
     keys = [key for key in entry if not key.endswith("_bytes")] if isinstance(entry, dict) else []
-    return entry["descriptor"] if keys == ["descriptor"] else entry
+    return Operator(parse_either(entry["descriptor"] if keys == ["descriptor"] else entry))
 
 
 def _layer(entry: dict[str, Any]) -> Operator:

@@ -11,7 +11,7 @@ import shlex
 import subprocess
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from service.analysis import file_arrays
 from service.analysis.comparison import DEFAULT_RTOL, Tolerance
@@ -25,6 +25,7 @@ from service.cli.tensor_files import Tensor, file_of, read_tensor
 from service.cli.terminal import argparse_type, print_json, print_lines, progress_bar
 from service.errors import InvalidTensorError
 from service.spec.arrays import Array
+from service.spec.data_types import DataType
 from service.spec.descriptor import LrnDescriptor
 from service.spec.layouts import NCHW, Layout, check_shape, from_nchw, parse_layout
 from service.spec.parameters import finite_float32, scalar_fields, window_size
@@ -219,26 +220,20 @@ def _print_descriptor(finding: _Finding) -> None:
     source = best.convention.layout
     if layouts[source] != source:
         print_lines(f"The output's axes are {layouts[source]}.")
-    sizes = x.nchw(source).shape
-    common = {
-        "DataType": "FLOAT16" if x.array.dtype.name == "float16" else "FLOAT32",
-        "Sizes": sizes,
-    }
-    tensors = {
-        "InputTensor": common | _strides(x, source),
-        "OutputTensor": common | _strides(y, layouts[source]),
-    }
-    print_json(LrnDescriptor.parse(tensors | scalar_fields(best.parameters)).normalised())
+    scalars, sizes = scalar_fields(best.parameters), x.nchw(source).shape
+    data_type = DataType.FLOAT16 if x.array.dtype.name == "float16" else DataType.FLOAT32
+    strides = [_strides(x, source), _strides(y, layouts[source])]
+    print_json(LrnDescriptor.from_scalars(scalars, data_type, sizes, strides).normalised())
 
 
-def _strides(tensor: Tensor, layout: Layout) -> dict[str, Any]:
-    """Return the Strides field for a tensor's memory, unless that is packed N, C, H, W."""
+def _strides(tensor: Tensor, layout: Layout) -> tuple[int, ...] | None:
+    """Return the strides of a tensor's memory, or None if it is packed N, C, H, W."""
     array = tensor.array
     if tensor.is_raw:
-        strides = [step // array.itemsize for step in array.strides]
-        return {} if array.flags.c_contiguous else {"Strides": strides}
+        strides = tuple(step // array.itemsize for step in array.strides)
+        return None if array.flags.c_contiguous else strides
     packed = sorted(layout, key=NCHW.index) == list(layout)
-    return {} if packed else {"Strides": operation.strides_of(tensor.nchw(layout).shape, layout)}
+    return None if packed else operation.strides_of(tensor.nchw(layout).shape, layout)
 
 
 def _compare_advice(arguments: argparse.Namespace) -> str:

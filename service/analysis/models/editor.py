@@ -50,7 +50,7 @@ class Editor:
         for scope in (scopes := list(_inner_first(self._reader.main))):
             if any(each in changed for inner in scope.inner.values() for each in inner):
                 changed.add(scope)
-        calls = {scope: node for node, scope in self._reader.calls}
+        calls = self._reader.calls
         needed = {function_key(node) for scope, node in calls.items() if scope not in changed}
         for scope in scopes:
             if scope in self._new:

@@ -36,6 +36,7 @@ SIZE_OPERATORS = MOVES | {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Reciprocal"
 SIZE_OPERATORS |= {"CastLike", "Concat", "Constant", "ConstantOfShape", "Expand", "Shape", "Size"}
 _DOMAINS = ("", "ai.onnx")  # two names for ONNX's own operators
 _SMALL = 64  # the most elements of a constant that is kept, and the most axes of a shape
+_schema = cache(onnx.defs.get_schema)
 
 
 class Type(NamedTuple):
@@ -157,11 +158,6 @@ def _infer(
     return {name: Type.of(each) for name, each in inferred.items()}
 
 
-@cache
-def _schema(op_type: str, opset: int) -> Any:
-    return onnx.defs.get_schema(op_type, opset)
-
-
 class Scope:
     """A graph, or the body of a function as one call sees it."""
 
@@ -213,7 +209,7 @@ class Reader:
     def __init__(self, model: Any, folder: Path) -> None:
         self.model, self.folder = model, folder
         self.functions = {function_key(each): each for each in model.functions}
-        self.calls: list[tuple[Node, Scope]] = []
+        self.calls: dict[Scope, Node] = {}  # the node that calls each function's scope
         self._called_bytes = 0
         if self._called_nodes(model.graph, {}, 0) > MAX_CALLED_NODES:
             raise ValueError(f"its functions expand to more than {MAX_CALLED_NODES} nodes")
@@ -330,7 +326,7 @@ class Reader:
             for name, outer in zip(*pair, strict=False):
                 scope.outer_names[name] = caller.outer_names.get(outer, outer)
         self._nodes(scope)
-        self.calls.append((node, scope))
+        self.calls[scope] = node
         return scope
 
     def _copy(self, source: Any, target: Any) -> None:

@@ -177,4 +177,4 @@ def _error(x: Array, y: Array, parameters: Parameters) -> float:
         return math.inf
     x, y = (each.reshape(*x.shape[:2], 1, -1) for each in (x, y))
     case = Case([x.astype(np.float64)], y, parameters, Tolerance.of([y], atol=0))
-    return case.compare(lambda *_: None).worst.error
+    return case.compare().worst.error
