@@ -25,7 +25,7 @@ from service.spec.layouts import NCHW
 _ANY_OUTPUT = " or ".join(OUTPUT_FILES)
 
 
-class Outcome(NamedTuple):
+class Judgement(NamedTuple):
     status: str  # passed, failed or missing
     result: dict[str, Any]  # for --json
     lines: list[str]  # what is printed about a failure
@@ -70,7 +70,9 @@ def _is_case(folder: Path) -> bool:
     return (folder / DESCRIPTOR_FILE).is_file()
 
 
-def judge_all(suite: Path, cases: dict[str, Path], arguments: argparse.Namespace) -> list[Outcome]:
+def judge_all(
+    suite: Path, cases: dict[str, Path], arguments: argparse.Namespace
+) -> list[Judgement]:
     """Judge each case, and print the failures, the counts and one diagnosis."""
     outcomes = {}
     for name, folder in cases.items():
@@ -87,7 +89,7 @@ def judge_all(suite: Path, cases: dict[str, Path], arguments: argparse.Namespace
     return list(outcomes.values())
 
 
-def _print_summary(outcomes: dict[str, Outcome], as_json: bool) -> None:
+def _print_summary(outcomes: dict[str, Judgement], as_json: bool) -> None:
     passed, failed, missing = (
         {name: each.evidence for name, each in outcomes.items() if each.status == status}
         for status in ("passed", "failed", "missing")
@@ -112,7 +114,7 @@ def _print_summary(outcomes: dict[str, Outcome], as_json: bool) -> None:
         print_lines(f"Diagnosis: {verdict[0]}", *(f"  {line}" for line in verdict[1:]))
 
 
-def _judge_case(folder: Path, arguments: argparse.Namespace) -> Outcome:
+def _judge_case(folder: Path, arguments: argparse.Namespace) -> Judgement:
     operator = read_operator(folder / DESCRIPTOR_FILE)
     descriptor = operator.descriptor
     # The packed inputs bound the work, whatever sizes and strides the descriptor claims.
@@ -127,7 +129,7 @@ def _judge_case(folder: Path, arguments: argparse.Namespace) -> Outcome:
     case = Case(job.inputs, job.inputs[0], descriptor.parameters, tolerance)
     case.check_range()
 
-    outcome = Outcome("missing", {"error": f"it has no {_ANY_OUTPUT}"}, [])
+    outcome = Judgement("missing", {"error": f"it has no {_ANY_OUTPUT}"}, [])
     for path in (folder / name for name in OUTPUT_FILES):  # if there are two, both must match
         if outcome.status != "failed" and path.exists():
             outcome = _judge_output(path, descriptor, case, arguments)
@@ -136,7 +138,7 @@ def _judge_case(folder: Path, arguments: argparse.Namespace) -> Outcome:
 
 def _judge_output(
     path: Path, descriptor: Descriptor, case: Case, arguments: argparse.Namespace
-) -> Outcome:
+) -> Judgement:
     x = case.inputs[0]
     try:
         output = read_tensor(str(path), descriptor.output, x)
@@ -151,7 +153,7 @@ def _judge_output(
 
     comparison = case.compare(with_maps=bool(arguments.plot))
     result = reports.as_json(comparison) | {"output": path.name}
-    outcome = Outcome("passed", result, [], comparison=comparison if comparison.maps else None)
+    outcome = Judgement("passed", result, [], comparison=comparison if comparison.maps else None)
     if not comparison.mismatches:
         return outcome
     causes = [
@@ -181,6 +183,6 @@ def _as_packed(path: Path, like: Array) -> Array:
     return np.ndarray(like.shape, like.dtype, mapped(path))
 
 
-def _unreadable(error: Exception, causes: Sequence[str] = ()) -> Outcome:
+def _unreadable(error: Exception, causes: Sequence[str] = ()) -> Judgement:
     evidence = Evidence(causes=causes or ["a file that cannot be read, as each case says"])
-    return Outcome("failed", {"error": str(error)}, [str(error)], evidence)
+    return Judgement("failed", {"error": str(error)}, [str(error)], evidence)

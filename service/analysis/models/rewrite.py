@@ -22,21 +22,21 @@ _BOUNDS = {TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7}
 _FLOAT_BOUND = 1e-5
 
 
-class Outcome(NamedTuple):
+class LayerResult(NamedTuple):
     error: float | None = None  # the largest relative one, of a layer that was rewritten
     reason: str | None = None  # why it was left
 
 
-def rewrite(reader: Reader, layers: Mapping[str, Found], to: str) -> dict[str, Outcome]:
+def rewrite(reader: Reader, layers: Mapping[str, Found], to: str) -> dict[str, LayerResult]:
     """Change the reader's model, so that these layers have the form `to`."""
     editor, outcomes = Editor(reader), {}
     for name, found in layers.items():
         try:
             nodes, error = _replacement(found, to)
         except UnconfirmedError as reason:
-            outcomes[name] = Outcome(reason=str(reason))
+            outcomes[name] = LayerResult(reason=str(reason))
         else:
-            outcomes[name] = Outcome(error)
+            outcomes[name] = LayerResult(error)
             editor.replace(found, nodes)
     editor.apply()
     return outcomes
