@@ -28,7 +28,7 @@ def cut(
     elements: int,
     others: Sequence[Array] = (),
 ) -> list[Block]:
-    """Blocks of about `elements` each, in the order in which they lie in `array`.
+    """Cut `array` into blocks of about `elements` each, and list them in its memory order.
 
     Each has long unbroken runs in `array` and in the `others`, whatever their axis orders. Blocks
     that suited only one order would read a file in another a few bytes at a time.
@@ -60,7 +60,7 @@ def _run(order: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> tu
 def around(
     index: Sequence[int], shape: Sequence[int], parameters: Parameters, gradient: bool
 ) -> Block:
-    """The block whose core is one element."""
+    """Return the block whose core is the one element at `index`."""
     return _block(index, [1] * 4, _halos(shape, parameters, gradient))
 
 

@@ -23,7 +23,7 @@ AXIS_NAMES = ("image", "channel", "row", "column")
 _MAP_AXES = ((0, 1), (1, 2), (2, 3))
 _MAP_CELLS = 256  # along one axis, at most
 _BLOCK_ELEMENTS = 1 << 17
-# A gradient holds third powers, which leave float64's range beyond this size and below its inverse.
+# A gradient cubes its inputs, which leaves float64's range above this size or below its inverse.
 _LARGEST_FLOAT64 = 1e100
 
 

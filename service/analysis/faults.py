@@ -21,7 +21,7 @@ def causes(faults: Iterable[Fault], suspect: Sequence[int] = (0, 0, 0, 0)) -> It
 def arithmetic_faults(case: Case) -> Iterator[Fault]:
     """Yield the faults that no parameters can express. Most have several variants."""
     given, dtype = case.parameters, case.inputs[0].dtype
-    # Within a channel, a kernel may use the count as it is, or in proportion to LocalSize.
+    # Within a channel, a whole window's divisor may be LocalSize squared, or just LocalSize.
     alphas = {given.alpha, given.alpha * given.local_size ** (len(given.windowed_axes) - 1)}
     for alpha, count in product(alphas, ("neighbours", "own")):
         variant = case._replace(parameters=given._replace(alpha=alpha), flaws=Flaws(count))

@@ -18,7 +18,7 @@ from service.errors import InvalidTensorError
 from service.spec.arrays import Array
 
 _CALL_BYTES = 4096  # a system call takes about as long as copying this much
-_MAX_BUFFER_BYTES = 16 << 20  # if it holds the gaps between elements too
+_MAX_BUFFER_BYTES = 16 << 20  # for a buffer that also holds the gaps between elements
 _PIECE_ELEMENTS = 1 << 17
 
 
@@ -45,12 +45,12 @@ class MappedFile(mmap.mmap):
         return self
 
     def head(self, length: int) -> bytes:
-        """The first bytes, or all if there are fewer."""
+        """Read the first `length` bytes, or the whole file if it is shorter."""
         return read(np.ndarray(min(length, len(self)), np.uint8, self)).tobytes()
 
 
 def read(source: Array, dtype: Any = None) -> Array:
-    """A copy in memory, with its axes in the same order there."""
+    """Copy an array into memory, keeping the memory order of its axes."""
     if not (memory := _mapping(source)) or not source.size:
         return np.array(source, dtype)
     copy, offsets, runs = _buffer(source, memory)
@@ -90,9 +90,10 @@ def close(array: Array) -> None:
 
 
 def _buffer(view: Array, memory: MappedFile) -> tuple[Array, list[int], Array]:
-    """An empty array like `view`, its runs' offsets in the file, and its bytes with a run a row.
+    """Allocate a buffer for moving `view` to or from its file, one run of bytes for each call.
 
-    A run takes in the fastest axes, with any gaps in them where that is cheaper than more calls.
+    Returns the buffer shaped like `view`, each run's offset in the file, and the buffer as one row
+    for each run. A run spans the fastest axes, with their gaps if that is cheaper than more calls.
     """
     shape, strides = view.shape, list(view.strides)
     axes = sorted(range(view.ndim), key=strides.__getitem__)

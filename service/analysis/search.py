@@ -138,7 +138,7 @@ def _fit(
 def _promising(
     x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tolerance: Tolerance
 ) -> list[tuple[Convention, float | None, Samples]]:
-    """Return the conventions that are worth a fit, with any known scale and their samples."""
+    """Return the conventions worth fitting, each with its scale (if known) and its samples."""
     box, inner = _sample(x.shape, layouts, beliefs.size or MAX_SEARCHED_SIZE)
     x, y = (file_arrays.read(each[box], np.float64) for each in (x, y))
     log_ratios = np.full(x.shape, np.nan)

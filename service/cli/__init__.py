@@ -121,6 +121,6 @@ def _preset_last(argv: list[str]) -> list[str]:
 
 
 def _is_assignment(word: str) -> bool:
-    """Whether it is KEY=VALUE, and not a file or FILE:NAME such as lr=0.1/dump.npz:x."""
+    """Whether the word is KEY=VALUE, and not a file or FILE:NAME such as lr=0.1/dump.npz:x."""
     key, equals, _ = word.partition("=")
     return bool(equals) and key.isidentifier() and not os.path.isfile(word.partition(":")[0])  # noqa: PTH113

@@ -74,7 +74,7 @@ def read_operators(path: Path, only: str | None) -> tuple[str | None, dict[str, 
 
 
 def chosen(path: Path, by_name: dict[str, T], only: str | None) -> dict[str, T]:
-    """All the entries, or `only` the one with that name."""
+    """Return the entry that `only` names, or all of them if it is None."""
     if only is None:
         return by_name
     if only not in by_name:
@@ -106,7 +106,7 @@ def _read_json(path: Path) -> Any:
     if len(data) > _MAX_JSON_BYTES:
         raise LimitExceededError(f"{path}: expected at most {_MAX_JSON_BYTES} bytes of JSON")
     try:
-        # RapidJSON ends a comment only at LF, and lines are counted by it.
+        # Only LF ends a comment in RapidJSON, or counts as a line in an error message.
         text = re.sub(r"\r\n?", "\n", jsontext.decode_text(data, str(path)))
         return jsontext.parse_text(text, str(path), _loads_with_comments)
     except InvalidDescriptorError as error:  # a repeated key
@@ -180,7 +180,7 @@ def _layer(entry: dict[str, Any]) -> Operator:
 
 
 def check_model_file(path: Path, suffix: str) -> None:
-    """Refuse a file that is no regular one, too large for its format, or PyTorch's."""
+    """Refuse a pipe or a device, a PyTorch file, and a file too large for its format."""
     size = regular_file_size(path)
     with path.open("rb") as file:
         if file.read(4).startswith((b"PK\x03\x04", b"\x80")):  # a zip archive, or a pickle

@@ -27,7 +27,7 @@ class Workload(NamedTuple):
     layout: Layout  # of the files that are not raw bytes
     first: Tensor
     inputs: list[Array]  # the input and any gradient, as N, C, H, W views
-    descriptor: Descriptor | None  # if it describes these very tensors
+    descriptor: Descriptor | None  # None unless it fixes these tensors' sizes and type
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def named_operator(arguments: argparse.Namespace) -> Operator | None:
-    """The operator that --descriptor and --layer name. --layout orders tensors without strides."""
+    """Read the operator that --descriptor and --layer name. --layout fills in missing Strides."""
     if arguments.descriptor is None:
         if arguments.layer is not None:
             raise UsageError("--layer needs --descriptor MODEL")

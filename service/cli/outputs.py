@@ -79,7 +79,7 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
             raise _refusal(path, "it would be changed, so choose another folder")
     folder = folder.resolve()
     base = next(each for each in (folder, *folder.parents) if each.exists())
-    if not base.is_dir():  # Windows does not say so by itself
+    if not base.is_dir():  # Windows would report another error
         raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(base))
     staged = _hidden_name(base)
     with _signals_deferred(), _blaming(folder):
@@ -104,7 +104,7 @@ def _move_into(source: Path, folder: Path) -> None:
 
 
 def _is_open_descriptor(path: Path) -> bool:
-    """Whether it leads through /dev/fd, as /dev/stdout does, even to a regular file."""
+    """Whether the path leads through /dev/fd, as /dev/stdout does, even to a regular file."""
     for _ in range(_MAX_LINKS):
         folder = Path(os.path.realpath(path.parent))
         if folder.name == "fd" and folder.parts[1] in ("dev", "proc"):
@@ -120,7 +120,7 @@ def _hidden_name(folder: Path) -> Path:
 
 
 def _unnamed_file(folder: Path) -> BinaryIO:
-    """A file that vanishes when it is closed. Those of `tempfile` cannot be linked to a name."""
+    """Open a file that vanishes when closed. Unlike a `tempfile`, it can be linked to a name."""
     path = _hidden_name(folder)
     if sys.platform == "win32":
         return open(path, "x+b", opener=lambda name, flags: os.open(name, flags | os.O_TEMPORARY))
@@ -139,7 +139,7 @@ def _give_name(file: BinaryIO, path: Path, replaced: Path) -> None:
     try:
         if sys.platform == "win32":
             os.link(file.name, path)
-        else:  # only with a folder's descriptor does Python follow the link; its value is unused
+        else:  # Python follows the /proc link only if src_dir_fd is given, whatever its value
             os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
     except OSError:
         with path.open("xb") as copy:

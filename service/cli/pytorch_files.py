@@ -20,7 +20,7 @@ from service.errors import InvalidTensorError, LimitExceededError, LrnError
 # A container may hold another many times over, or itself, so a tiny file can have endless names.
 _MAX_NAME_CHARACTERS = 20_000_000
 _NAMED_TYPES = (torch.Tensor, dict, list, tuple)
-# What loading the smallest file may take. A larger one gets more.
+# The time and memory allowed for loading any file. Both grow with its size.
 _BASE_SECONDS = 5
 _BASE_BYTES = 512 << 20
 

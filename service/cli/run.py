@@ -38,7 +38,8 @@ _TRANSPOSING_FACTOR = 3  # a block needs more elements to have long runs in two 
 _OTHER_FORMATS = (*READERS, ".json", ".onnx", ".prototxt", ".caffemodel", ".onnx.data")
 # How checkpoints begin, whatever their names: a zip archive, PyTorch's older format, and HDF5.
 _CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"\x89HDF")
-# What float32 loses of a tiny value, times this, is still below its smallest normal number.
+# Rounding a tiny value to float32 loses digits. Magnified up to this much, the error stays below
+# float32's smallest normal number.
 _MAX_HARMLESS_GAIN = 2.0**23
 
 
@@ -79,7 +80,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _check_output(name: str, descriptor: Path | None, sources: list[Path]) -> None:
-    """Refuse an output that is named as another format, or that is a model or a checkpoint now."""
+    """Refuse an output that is named as another format, or would replace a model or checkpoint."""
     target = check_output(name)
     for each in (file_of(name), target):
         if each.name.lower().endswith(_OTHER_FORMATS):
@@ -145,7 +146,7 @@ def _working_type(array: Array) -> np.dtype[Any]:
 
 
 def _read(name: str, array: Array, dtype: np.dtype[Any], parameters: Parameters) -> Array:
-    """A block in the working type. Refuses float64 values whose loss would spoil the result."""
+    """Read a block as `dtype`. Refuses float64 values whose loss would spoil the result."""
     try:
         with np.errstate(over="raise", under="raise" if _magnifies(parameters) else "ignore"):
             return file_arrays.read(array, dtype)

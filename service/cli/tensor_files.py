@@ -94,7 +94,7 @@ def file_of(argument: str) -> Path:
 
 
 def is_raw(argument: str) -> bool:
-    """Whether it names a file of raw bytes, which does not state its own shape."""
+    """Whether the argument names a file of raw bytes, which does not state its own shape."""
     path = file_of(argument)
     return path.suffix.lower() not in READERS and mapped(path).head(len(npy.MAGIC)) != npy.MAGIC
 
@@ -130,7 +130,7 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def _choose(path: Path, entries: Iterable[tuple[str, T]], member: str | None) -> T:
-    """The entry that `member` names, or the only one. Namesakes become NAME#1, NAME#2 and so on."""
+    """Return the entry that `member` names, or the only one. Repeats are NAME#1, NAME#2, etc."""
     pairs = list(entries)
     counts, numbers = Counter(name for name, _ in pairs), Counter[str]()
     found = {}

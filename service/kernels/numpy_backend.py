@@ -1,4 +1,7 @@
-"""The NumPy back end, which always works: whole-array operations on one cached tile at a time."""
+"""The NumPy back end, which always works: whole-array operations on one cached tile at a time.
+
+D is the base of the power: Bias + Alpha / LocalSize * the sum of squares.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +21,7 @@ _TILE_ELEMENTS, _GRADIENT_TILE_ELEMENTS = 1 << 17, 1 << 16
 _BUFFER_ELEMENTS = 256
 # Past this, float32 holds too few fraction bits of beta * log(D) for the accuracy bound.
 _LARGEST_FAST_EXPONENT = 8
-# D is at least the bias. From here on, that bound is good enough to stand for D's minimum.
+# D is at least the bias. A bias this large stands in for D's minimum, which saves a search.
 _MIN_USUAL_BIAS = 0.01
 
 
@@ -63,12 +66,12 @@ class _Workspace:
         self.lowest, self.highest = plan.float32_range
         self.overflowed = False
         self.summed_axes = [at for at, axis in enumerate(plan.axes) if axis.window > 1] or [3]
-        # Otherwise D has a floor that keeps its powers within float64's range.
+        # With Beta >= 0, a large enough bias keeps D's negative powers within float64's range.
         self.may_overflow = plan.beta < 0 or plan.bias < 2 ** (-600 / (plan.beta + 1))
 
     @staticmethod
     def elements(plan: Plan, tile: int) -> int:
-        """One tile, or three for the gradient, and three more that are padded along one axis."""
+        """Count the elements needed: one tile (three for the gradient), and three padded ones."""
         padded = max(
             tile + tile // cut.widest * 2 * (max(axis.behind, axis.ahead) + 1)
             for axis, cut in zip(plan.axes, _cuts(plan), strict=True)
@@ -99,7 +102,7 @@ class _Workspace:
         np.copyto(out, power[core], casting="unsafe", where=remaining)
 
     def gradient(self, x: Array, g: Array, out: Array, core: tuple[slice, ...]) -> None:
-        """Always in float64: the terms can leave float32's range when the result does not."""
+        """Compute in float64: the terms can leave float32's range when the result does not."""
         values, d, _, leads, terms = self._start(x, np.float64)
         power = self._inverse_power(d, leads)
         np.divide(values, d, out=terms)
@@ -174,7 +177,7 @@ def _window_sums(
     Sums of 1, 2, 4, ... neighbours are built by doubling, and the window's binary digits pick
     among them. Zeros between the lines let each step be one addition of flat arrays.
 
-    `values` may lie in the last of the three buffers. They are reordered so that the sums do.
+    `values` may lie in the last of the three buffers. `buffers` is reordered to put the sums last.
     """
     length, inner, gap = values.shape[axis], math.prod(values.shape[axis + 1 :]), max(behind, ahead)
     before, shape = (slice(None),) * axis, list(values.shape)

@@ -15,7 +15,7 @@ class Layer(NamedTuple):
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
-    """The names, with # and its position added to each repeat of an earlier one."""
+    """Make the names distinct: a repeat gets its position appended, as in norm#3."""
     given, result = set(names), dict[str, None]()
     for position, name in enumerate(names, 1):
         if name in result:

@@ -28,7 +28,7 @@ FLOAT_TYPES = (*HALF_TYPES, TensorProto.FLOAT, TensorProto.DOUBLE)
 _MAX_NODES = 400  # in one chain, beside its constants
 _ARITHMETIC = ("Add", "Sum", "Mul", "Div", "Pow")
 _ROOTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
-# These spoil a chain, in any domain. It is still followed, to tell the user why it is left.
+# A chain with one of these, from any domain, is no LRN. It is still followed, to tell the user why.
 _CONVERSIONS = dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], "it is quantized inside")
 _CONVERSIONS["ReorderOutput"] = "it is in ONNX Runtime's blocked layout; rewrite before optimising"
 _SPOILERS = _CONVERSIONS | dict.fromkeys(["Clip", "Max", "Min"], "it clamps a value")
@@ -72,11 +72,11 @@ class Formula(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """`input` times the formula. `nodes` are positions in the scope, and end with the result's."""
+    """Nodes that compute `input` times `formula`."""
 
     input: str
     formula: Formula
-    nodes: list[int]
+    nodes: list[int]  # positions in the scope; the last node gives the result
     shared: bool = False  # whether other nodes use its inner values
 
 
@@ -84,7 +84,7 @@ class Finder:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.formulas: dict[str, Formula] = {}
-        self.results: dict[str, tuple[str, Formula]] = {}  # values that are an input times one
+        self.results: dict[str, tuple[str, Formula]] = {}  # values equal to input * formula
         self.casts = {node.input[0]: node for node in scope.nodes if operator(node) == "Cast"}
         # A Shape whose result is known does not need its input's values.
         self.uses = scope.uses - Counter(
@@ -105,7 +105,7 @@ class Finder:
             yield self._chain(*self._with_casts(x, output), formula)
 
     def _result(self, node: Node) -> tuple[str, Formula] | None:
-        """The input and the formula, if the node multiplies or divides the one by the other."""
+        """Return (input, formula) if the node multiplies or divides an input by a formula."""
         op = operator(node)
         if op not in ("Mul", "Div") or len(node.input) != 2:
             return None
@@ -122,7 +122,7 @@ class Finder:
         return None
 
     def _sources(self, name: str) -> list[str]:
-        """The value, and the nearest of those that it is a mere copy, cast or view of."""
+        """Trace a value back through copies, casts and views. The list starts with `name`."""
         names = [name]
         while len(names) < 8 and (at := self.scope.producers.get(names[-1])) is not None:
             node = self.scope.nodes[at]
@@ -187,7 +187,7 @@ class Finder:
         return formula.raised(number) if op == "Pow" and comes_first else formula.spoilt()
 
     def _with_casts(self, x: str, output: str) -> tuple[str, str]:
-        """The input and the output, moved outside any casts from a 16-bit type and back."""
+        """Extend a chain's input and output over any casts from a 16-bit type and back."""
         scope = self.scope
         if scope.uses[output] == 1 and (cast := self.casts.get(output)):
             dtype = attributes(cast).get("to")
@@ -229,6 +229,6 @@ class Finder:
 
 
 def _only_squeezes(node: Node) -> bool:
-    """Whether it is the If that PyTorch's older exporter writes for `squeeze`."""
+    """Whether the node is the If that PyTorch's older exporter writes for `squeeze`."""
     inner = {operator(each) for graph in subgraphs(node) for each in graph.node}
     return inner <= {"Constant", "Identity", "Squeeze"}

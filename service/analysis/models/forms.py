@@ -38,7 +38,8 @@ def portable(parameters: Parameters, place: Place) -> list[Node]:
         behind = ahead = place.channels - 1
     if behind + ahead > max(_MAX_PADDING, 2 * (place.channels or 0)):
         raise UnconfirmedError(f"a size above {_MAX_PADDING} needs a fixed number of channels")
-    # D is computed as factor * (D / factor), if it could leave float32 while the squares do not.
+    # D, the base of the power, can leave float32's range while the squares do not. Then it is
+    # computed as factor * (D / factor).
     positive = alpha > 0 and bias >= 0
     factor = alpha if positive and (alpha > 1 or bias < 1e-30) else 1.0
     # Likewise, x is divided twice by the root of a power that could leave it.
@@ -61,7 +62,7 @@ def portable(parameters: Parameters, place: Place) -> list[Node]:
 
 
 def lrn(parameters: Parameters, place: Place) -> list[Node]:
-    """An LRN node whose bias is a whole number, since OpenVINO would cut it to one."""
+    """Write an LRN node with a whole-number bias, since OpenVINO drops a bias's fraction."""
     size, alpha, beta, bias = parameters[:4]
     if parameters.even_window == "BEHIND":
         raise UnconfirmedError("an LRN node cannot put an even window's extra element behind")
@@ -124,7 +125,7 @@ class _Nodes:
         return self.add("Pad", x, self.integers(*pads))
 
     def trimmed(self, x: str, front: int, back: int) -> str:
-        """Without its first and last few channels. Counting from the end suits a dynamic size."""
+        """Drop `front` and `back` channels. Counting from the end suits a dynamic size."""
         bounds = {"starts": front, "ends": -back or _END, "axes": 1}
         if self.place.opset < 10:
             return self.add("Slice", x, **{name: [each] for name, each in bounds.items()})
@@ -145,7 +146,7 @@ class _Nodes:
         return total
 
     def power(self, x: str, exponent: float) -> str:
-        """The usual exponents need only Sqrt, which takes half the time of Pow."""
+        """Raise x to a power. The usual ones need only Sqrt, which takes half the time of Pow."""
         if exponent == 1:
             return x
         if exponent not in (0.5, 0.75):

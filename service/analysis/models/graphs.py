@@ -31,7 +31,7 @@ MAX_CALLED_NODES, MAX_CALLED_BYTES, MAX_CALL_DEPTH = 250_000, 1 << 30, 100
 # Operators that rearrange or pick the elements of their first input, and compute nothing.
 MOVES = {"Cast", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose"}
 MOVES |= {"Unsqueeze"}
-# Those with which exporters work out sizes and coefficients.
+# Operators with which exporters work out sizes and coefficients.
 SIZE_OPERATORS = MOVES | {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Reciprocal", "Equal", "Where"}
 SIZE_OPERATORS |= {"CastLike", "Concat", "Constant", "ConstantOfShape", "Expand", "Shape", "Size"}
 _DOMAINS = ("", "ai.onnx")  # two names for ONNX's own operators
@@ -70,7 +70,7 @@ class Type(NamedTuple):
 
 
 def load(path: Path) -> Any:
-    """The ModelProto, without its external weights."""
+    """Load a ModelProto, without its external weights."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
     if not model.HasField("graph"):
         raise ValueError("it has no graph")

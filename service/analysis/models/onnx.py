@@ -20,7 +20,7 @@ class Found(NamedTuple):
     position: int  # of the node that gives the result
     input: str
     arguments: dict[str, Any]  # an LRN node's attributes, or what they would be for the chain
-    overrides: dict[str, Any]  # as for `Layer`
+    overrides: dict[str, Any]  # options that the onnx preset cannot express
     chain: Chain | None = None
     flaw: str = ""
 
@@ -46,7 +46,7 @@ def layers(path: Path) -> Iterator[Layer]:
 
 
 def find(reader: Reader) -> dict[str, Found]:
-    """The model's layers in order. Each goes by the name of its last node, or of its output."""
+    """Return the model's layers in order, each named after its last node or else its output."""
     layers = list(_in_scope(reader.main))
     names = [each.node.name or each.outer_name(each.node.output[0]) for each in layers]
     # Protocol buffers give bytes for a string that is damaged.
@@ -87,7 +87,7 @@ def _shortest(value: float, tolerance: float) -> float:
 
 
 def _as_written(value: Any) -> Any:
-    """ONNX stores float32, in which 0.0001 would print as 9.999999747378752e-05."""
+    """Shorten a float32 attribute, so that 0.0001 does not print as 9.999999747378752e-05."""
     return float(str(np.float32(value))) if isinstance(value, float) else value
 
 

@@ -33,7 +33,7 @@ class UnconfirmedError(Exception):
 
 
 def confirm(scope: Scope, chain: Chain) -> Parameters:
-    """The parameters of the LRN across channels that the chain computes."""
+    """Run the chain, and return the parameters of the LRN across channels that it computes."""
     formula = chain.formula
     if formula.flaw:
         raise UnconfirmedError(formula.flaw)
@@ -59,7 +59,7 @@ def confirm(scope: Scope, chain: Chain) -> Parameters:
 def _fitting(
     scope: Scope, chain: Chain, dims: Shape, trial: int, candidates: list[Parameters]
 ) -> list[Parameters]:
-    """Those candidates that give the chain's result, at one choice of its dynamic sizes."""
+    """Keep the candidates that give the chain's result. `trial` picks its dynamic sizes."""
     nodes = [scope.nodes[at] for at in chain.nodes]
     names = {name for at in chain.nodes for name in scope.reads[at]}
     values = {name: _widened(scope.constants[name]) for name in names if name in scope.constants}
@@ -117,7 +117,7 @@ def layer_error(
 
 
 def _run(nodes: Sequence[Node], given: Mapping[str, Array], step: Step) -> Array:
-    """The last node's result. Each value is dropped after its last use."""
+    """Run the nodes and return the last result. Each value is dropped after its last use."""
     values, waiting = dict(given), Counter(name for node in nodes for name in reads(node))
     for node in nodes:
         values[node.output[0]] = result = step(node, values)
@@ -142,7 +142,7 @@ def _in_float64(
 
 
 def _resized(target: Array, full: Sequence[int], small: Sequence[int]) -> Array:
-    """A Reshape's target for the small tensor, if it only groups the axes of the full one."""
+    """Adapt a Reshape's target to the small tensor, if it only groups the full one's axes."""
     ends = dict(zip(*(accumulate([1, *each], operator.mul) for each in (full, small)), strict=True))
     rest = math.prod(full) // (abs(math.prod(target.tolist())) or 1)
     sizes = [rest if size == -1 else size for size in target.tolist()]
@@ -157,7 +157,7 @@ def _widened(array: Array) -> Array:
 
 
 def _seeded(shape: Sequence[int], parameters: Parameters, dtype: Any) -> Array:
-    """Values large enough for the window to matter, with which D stays positive and moderate."""
+    """Make inputs large enough for the window to matter, with a moderate, positive divisor."""
     if math.prod(shape) > _MAX_ELEMENTS:
         raise ValueError(f"its input has more than {_MAX_ELEMENTS} elements")
     size, alpha, _, bias = parameters[:4]
@@ -172,7 +172,7 @@ def _seeded(shape: Sequence[int], parameters: Parameters, dtype: Any) -> Array:
 
 
 def _error(x: Array, y: Array, parameters: Parameters) -> float:
-    """The largest relative error. It is infinite if the result holds no number to go by."""
+    """The largest relative error. It is infinite if no result is finite and nonzero."""
     if y.shape != x.shape or y.dtype != x.dtype or not np.any(np.isfinite(y) & (y != 0)):
         return math.inf
     x, y = (each.reshape(*x.shape[:2], 1, -1) for each in (x, y))

@@ -23,8 +23,8 @@ _FLOAT_BOUND = 1e-5
 
 
 class LayerResult(NamedTuple):
-    error: float | None = None  # the largest relative one, of a layer that was rewritten
-    reason: str | None = None  # why it was left
+    error: float | None = None  # the largest relative error, if the layer was rewritten
+    reason: str | None = None  # why the layer was left as it is
 
 
 def rewrite(reader: Reader, layers: Mapping[str, Found], to: str) -> dict[str, LayerResult]:

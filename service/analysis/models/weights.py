@@ -54,7 +54,7 @@ class Weights:
 
 
 def _external_tensors(message: Any) -> Iterator[Any]:
-    """Those anywhere in the message: in initializers, attributes, subgraphs and functions."""
+    """Yield the external tensors of initializers, attributes, subgraphs and functions."""
     if isinstance(message, TensorProto):
         if message.data_location == TensorProto.EXTERNAL:
             yield message
