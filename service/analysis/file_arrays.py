@@ -46,7 +46,7 @@ class MappedFile(mmap.mmap):
 
     def head(self, length: int) -> bytes:
         """Read the first `length` bytes, or the whole file if it is shorter."""
-        return read(np.ndarray(min(length, len(self)), np.uint8, self)).tobytes()
+        return bytes(read(np.ndarray(min(length, len(self)), np.uint8, self)).tobytes())
 
 
 def read(source: Array, dtype: Any = None) -> Array:
