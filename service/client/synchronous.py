@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import _thread
 import contextvars
 import socket
 import threading
@@ -201,11 +202,23 @@ class _JobThread:
         self._thread = threading.Thread(
             target=_run_jobs, args=[self.jobs], name="lrn-call", daemon=True
         )
-        self._thread.start()
+        # Ctrl-C inside `Thread.start` can leave a thread half started, so a bare thread calls it.
+        started: SimpleQueue[RuntimeError | None] = SimpleQueue()
+        _thread.start_new_thread(_start, (self._thread, started))
+        if error := started.get():
+            raise error
 
     def join(self) -> None:
         self.stop()
         self._thread.join()
+
+
+def _start(thread: threading.Thread, outcome: SimpleQueue[RuntimeError | None]) -> None:
+    try:
+        thread.start()
+        outcome.put(None)
+    except RuntimeError as error:  # the system has no more threads
+        outcome.put(error)
 
 
 def _run_jobs(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
