@@ -53,6 +53,7 @@ def test_windows_and_divisor_worked_by_hand(backend, shape, size, options, sums)
 
 @pytest.mark.parametrize("size", [1, 3, 5, 9])
 def test_onnx_runtime_agrees(backend, size):
+    pytest.importorskip("onnxruntime")
     # Its running sum loses accuracy that ours does not, so the bound here is its own.
     for x, options in ((tensor((2, 12, 7, 9), scale=1), STRONG), (photograph_activations(1), {})):
         expected = peers.onnx_runtime(size, **{"alpha": 1e-4, "beta": 0.75} | options)(x)
