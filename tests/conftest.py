@@ -13,6 +13,8 @@ from service.cli import main
 from tests.servers import running_server
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# A shell starts background jobs with Ctrl-C ignored, and some tests need to press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import mmap
 import random
 import weakref
 from collections import Counter
@@ -196,6 +197,7 @@ def test_trimming_leaves_the_freeing_to_another_thread_but_before_any_new_block(
         assert block() is None
 
 
+@pytest.mark.skipif(not hasattr(mmap, "MADV_DONTNEED"), reason="needs madvise")
 def test_a_parked_buffer_gives_its_memory_back():
     buffer = BufferPool(print).take(MB, pageable)
     buffer[:] = 1

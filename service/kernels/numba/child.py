@@ -32,7 +32,10 @@ def compile_in_child(plan: Plan, background: bool) -> None:
 
 def child_main() -> None:
     plan = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # On Windows a pending read of standard input blocks the loading of libraries. There an
+    # orphan just finishes its compile.
+    if sys.platform != "win32":
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
     for each in passes_for(plan):
         each.kernel.compile()
     os._exit(0)  # tearing the compiler down takes a further half second
