@@ -60,6 +60,7 @@ def test_what_cannot_be_expressed_is_refused(make, words):
 
 
 def test_onnx_defaults_match_onnx_runtime():
+    pytest.importorskip("onnxruntime")
     x = tensor((2, 9, 4, 4), scale=60)
     np.testing.assert_allclose(lrn(x, **presets.onnx(5)), peers.onnx_runtime(5)(x), rtol=1e-5)
 

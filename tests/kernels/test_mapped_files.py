@@ -38,8 +38,11 @@ def test_only_views_of_the_same_bytes_are_copied(path):
     assert is_copied(x[1:2], np.memmap(path, "f4", "r+", x.offset + X[0].nbytes, X[:1].shape))
     assert not is_copied(x[:2], out[2:])
     assert not is_copied(x[:1], np.memmap(path, "f4", "r+", x.offset + X[0].nbytes, X[:1].shape))
+
+
+def test_a_view_of_another_file_is_not_copied(path):
     np.save(other := path.with_name("other.npy"), X)
-    assert not is_copied(x, np.load(other, "r+"))
+    assert not is_copied(np.load(path, "r"), np.load(other, "r+"))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be removed")

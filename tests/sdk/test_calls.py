@@ -1,6 +1,7 @@
 """Both clients, against real servers."""
 
 import pickle
+import sys
 import tracemalloc
 
 import numpy as np
@@ -62,6 +63,7 @@ def test_channels_last_travels_with_no_copy(server):
     oracle.check(out, x, 5)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="asyncio reads 64 KiB at a time there")
 def test_a_large_reply_is_read_in_large_pieces(server, call, monkeypatch):
     sizes, feed = [], messages.Part.feed
     monkeypatch.setattr(

@@ -37,6 +37,7 @@ def spoil_the_context(*_):
 if __name__ in ("__main__", "__mp_main__"):  # the second is a worker
     if "LRN_TEST_HOLD" in os.environ:
         hold_threads(Path(os.environ["LRN_TEST_HOLD"]))
-    signal.signal(signal.SIGUSR1, spoil_the_context)
+    if hasattr(signal, "SIGUSR1"):
+        signal.signal(signal.SIGUSR1, spoil_the_context)
 if __name__ == "__main__":
     sys.exit(main(["serve"]))
