@@ -58,12 +58,22 @@ def compile_cuda():
     from cupy._core.core import compile_with_cache
     from cupy.cuda import compiler, nvrtc
 
-    from service.kernels.cuda.variants import COMPILE_OPTIONS, all_variants
+    from service.kernels.cuda import variants
+    from service.spec.data_types import DataType
 
     compiler._get_arch = lambda: "90"
     compiler._get_arch_for_options_for_nvrtc = lambda _: ("-arch=sm_90", "cubin")
     compiler.function = SimpleNamespace(Module=AbsentModule)
-    sources = {each.file: each.source() for each in all_variants()}
+    base = variants.Variant(DataType.FLOAT16, gradient=False, behind=2, ahead=2)
+    one_of_each_file = [
+        *variants.staged(base),
+        *variants.sliding(base, (True, True, True)),
+        variants.strided_axis(base, packed=True, length=96),
+        variants.contiguous_axis(base, ragged=True),
+        variants.planes(base, ragged=True, narrow=True),
+        variants.general(DataType.FLOAT16, gradient=True, float64=True, squares=True),
+    ]
+    sources = {each.file: each.source() for each in one_of_each_file}
     sources["cuda_fp16.h"] = """
         #include <cuda_fp16.h>
         #include <cupy/carray.cuh> // what CuPy's copy kernels start with
@@ -72,7 +82,7 @@ def compile_cuda():
     for name, source in sources.items():
         binary = b""
         try:
-            compile_with_cache(source, COMPILE_OPTIONS)
+            compile_with_cache(source, variants.COMPILE_OPTIONS)
         except CompiledError as compiled:
             (binary,) = compiled.args
         assert binary.startswith(b"\x7fELF"), f"{name} gave no machine code"

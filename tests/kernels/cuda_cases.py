@@ -1,4 +1,4 @@
-"""Small problems that between them reach every kind of CUDA kernel."""
+"""Every CUDA program, and small problems that between them reach every kind."""
 
 import random
 from collections import defaultdict
@@ -9,7 +9,9 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from service.kernels.cuda import variants
 from service.kernels.cuda.launches import variants_for
+from service.kernels.cuda.variants import MAX_FUSED_WINDOW, Variant
 from service.kernels.plan import make_plan
 from service.spec.data_types import DataType
 from service.spec.parameters import Parameters
@@ -81,6 +83,34 @@ class Case(NamedTuple):
         if not self.large_beta:
             x.flat[::101] = x.flat[-1] = ml_dtypes.finfo(x.dtype).max
             oracle.check_in_range(self.run([x, *g]), x, self.size, *g, **self.options)
+
+
+def all_variants():
+    """Every kernel variant that a plan can ask for. Some are yielded twice."""
+    both = (False, True)
+    windows = [
+        (behind, ahead)
+        for behind, ahead in product(range(MAX_FUSED_WINDOW), repeat=2)
+        if abs(behind - ahead) <= 1 and 0 < behind + ahead < MAX_FUSED_WINDOW
+    ]
+    # Float64 is fused only for the forward operator along one axis.
+    directions = [(False, False), (False, True), (True, False)]
+    axes = [(False, False, True), (True, False, True), (True, True, False), (True, True, True)]
+    for data_type, window in product(DataType, windows):
+        forward = Variant(data_type, False, *window)
+        yield from variants.staged(forward)
+        yield from (variants.planes(forward, *flags) for flags in product(both, both))
+        for (gradient, float64), flag in product(directions, both):
+            base = Variant(data_type, gradient, *window, float64)
+            yield variants.contiguous_axis(base, flag)
+            lengths = (length for length in (4, 8, 16) if length > max(window))
+            yield from (variants.strided_axis(base, flag, length) for length in lengths)
+        for gradient, windowed in product(both, axes):
+            yield from variants.sliding(Variant(data_type, gradient, *window), windowed)
+    for data_type, (gradient, float64) in product(DataType, directions):  # a window of one element
+        yield variants.contiguous_axis(Variant(data_type, gradient, 0, 0, float64), True)
+        yield from variants.sliding(Variant(data_type, gradient), (False, False, False))
+    yield from (variants.general(*flags) for flags in product(DataType, both, both, both))
 
 
 def kind(variant):

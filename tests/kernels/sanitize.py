@@ -11,9 +11,8 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import cupy
 
 from service.kernels.cuda import dispatch, general, programs
-from service.kernels.cuda.variants import all_variants
 from service.machine import usable_cores
-from tests.kernels.cuda_cases import all_cases, kind
+from tests.kernels.cuda_cases import all_cases, all_variants, kind
 
 GENERAL_KERNELS = {"short_windows", "chunk_totals", "long_windows", "resident"}
 

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from service.kernels.cuda.launches import fused_launch, variants_for
-from service.kernels.cuda.variants import COMPILE_OPTIONS, all_variants
+from service.kernels.cuda.variants import COMPILE_OPTIONS
 from service.kernels.plan import make_plan
 from service.machine import usable_cores
 from service.spec.data_types import DataType
 from service.spec.parameters import Parameters
-from tests.kernels.cuda_cases import NCHW, NHWC, Case, cases_by_kind, kind
+from tests.kernels.cuda_cases import NCHW, NHWC, Case, all_variants, cases_by_kind, kind
 
 BY_WINDOW = sorted(all_variants(), key=lambda variant: variant.behind + variant.ahead)
 VARIANTS = frozenset(BY_WINDOW)

@@ -14,7 +14,7 @@ of at most 16. "Aligned" means that every tensor starts on 16 bytes.
 Every program starts with common.cu (types and memory) and power.cu (D^-Beta and its range). A fused
 one adds window.cu (sums in registers, and the float64 fallback).
 
-    Choosing, with no GPU   variants (the finite set of programs), launches, tiling, arguments
+    Choosing, with no GPU   variants (programs and block shapes), launches, tiling, arguments
     Running a plan          dispatch, then prepared or general; programs compiles; driver
     The server's arrays     backend, transfers (host memory), sharing (another process's memory)
     A caller's GPU arrays   interop, libraries (CuPy's and PyTorch's memory, streams and allocators)

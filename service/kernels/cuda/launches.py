@@ -6,13 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from service.kernels.cuda import variants
-from service.kernels.cuda.arguments import (
-    ceil_div,
-    divisor,
-    in_float64,
-    region,
-    small_divisor,
-)
+from service.kernels.cuda.arguments import ceil_div, divisor, in_float64, region, small_divisor
 from service.kernels.cuda.tiling import tile_depth, tile_plane
 from service.kernels.cuda.variants import MAX_FUSED_WINDOW, Variant
 from service.kernels.plan import Plan, Sweep
@@ -50,13 +44,15 @@ def fused_launch(plan: Plan, aligned: bool) -> Launch | None:
         sweeps = [Sweep(plan.size, 1, 1, 0, 0)]
     if sweeps[0].inner > _MAX_INT or (in_float64(plan) and (plan.gradient or len(sweeps) > 1)):
         return None
-    launch = None
+    # The axes' windows differ only where one was clipped, so the longest serves all.
+    behind, ahead = max(each.behind for each in sweeps), max(each.ahead for each in sweeps)
+    base, launch = Variant(plan.data_type, plan.gradient, behind, ahead, in_float64(plan)), None
     if len(sweeps) == 1:
-        launch = _one_axis(plan, sweeps[0], aligned)
+        launch = _one_axis(base, sweeps[0], aligned)
     elif len(sweeps) == 2 and sweeps[0].inner == sweeps[1].length:
-        launch = _planes(plan, *sweeps) if aligned and not plan.gradient else None
-    if launch is None and not in_float64(plan):
-        launch = _sliding(plan, sweeps)
+        launch = _planes(base, *sweeps) if aligned and not plan.gradient else None
+    if launch is None and not base.needs_float64:
+        launch = _sliding(base, plan, sweeps)
     return launch and launch._replace(arguments=(region(plan), *launch.arguments))
 
 
@@ -79,34 +75,31 @@ def variants_for(plan: Plan, aligned: bool) -> tuple[Variant, ...]:
     )
 
 
-def _one_axis(plan: Plan, sweep: Sweep, aligned: bool) -> Launch | None:
+def _one_axis(base: Variant, sweep: Sweep, aligned: bool) -> Launch | None:
     if sweep.inner == 1:
-        return _contiguous_axis(plan, sweep) if aligned else None
+        return _contiguous_axis(base, sweep) if aligned else None
     # Where arithmetic is the limit, staging the stores costs more than it saves.
-    staged = _staged(plan, sweep) if aligned and not (plan.gradient or in_float64(plan)) else None
-    return staged or _strided_axis(plan, sweep, aligned)
+    staged = _staged(base, sweep) if aligned and not (base.gradient or base.needs_float64) else None
+    return staged or _strided_axis(base, sweep, aligned)
 
 
-def _strided_axis(plan: Plan, sweep: Sweep, aligned: bool) -> Launch:
-    outer, length, inner, behind, ahead = sweep
-    packed = aligned and inner % 2 == 0
-    variant = variants.strided_axis(
-        plan.data_type, plan.gradient, behind, ahead, packed, length, in_float64(plan)
-    )
+def _strided_axis(base: Variant, sweep: Sweep, aligned: bool) -> Launch:
+    outer, length, inner = sweep[:3]
+    variant = variants.strided_axis(base, aligned and inner % 2 == 0, length)
     chunks = ceil_div(length, variant.rows)
     blocks = ceil_div(outer * inner, variant.threads * variant.width) * chunks
     arguments = (np.int64(outer), np.int64(length), divisor(inner), divisor(chunks))
     return Launch(variant, (blocks,), arguments)
 
 
-def _staged(plan: Plan, sweep: Sweep) -> Launch | None:
-    outer, length, inner, behind, ahead = sweep
+def _staged(base: Variant, sweep: Sweep) -> Launch | None:
+    outer, length, inner = sweep[:3]
     if inner % 2 == 0 or inner < _MIN_STAGED_PLANE:
         return None
-    sector = 2 * variants.vector(plan.data_type)
+    sector = 2 * variants.vector(base.data_type)
     spans_of = {
         variant: ceil_div(inner, variant.threads * variant.width - sector)
-        for variant in variants.staged(plan.data_type, behind, ahead)
+        for variant in variants.staged(base)
     }
     variant, spans = min(spans_of.items(), key=lambda each: each[0].width * each[1])
     if max(spans, outer) > _MAX_GRID_HEIGHT or (length + 2 * variant.rows) * inner > _MAX_INT:
@@ -115,27 +108,23 @@ def _staged(plan: Plan, sweep: Sweep) -> Launch | None:
     return Launch(variant, (ceil_div(length, variant.rows), spans, outer), arguments)
 
 
-def _contiguous_axis(plan: Plan, sweep: Sweep) -> Launch | None:
+def _contiguous_axis(base: Variant, sweep: Sweep) -> Launch | None:
     if sweep.length > _MAX_ROW:
         return None
-    ragged = sweep.length % variants.vector(plan.data_type) > 0
-    variant = variants.contiguous_axis(
-        plan.data_type, plan.gradient, sweep.behind, sweep.ahead, ragged, in_float64(plan)
-    )
-    feeders = ceil_div(max(sweep.behind, sweep.ahead), variant.width) if plan.gradient else 0
-    blocks = ceil_div(plan.size, variant.threads // 32 * (32 - 2 * feeders) * variant.width)
-    return Launch(variant, (blocks,), (np.int64(plan.size), divisor(sweep.length)))
+    size = sweep.outer * sweep.length
+    variant = variants.contiguous_axis(base, sweep.length % variants.vector(base.data_type) > 0)
+    feeders = ceil_div(max(sweep.behind, sweep.ahead), variant.width) if base.gradient else 0
+    blocks = ceil_div(size, variant.threads // 32 * (32 - 2 * feeders) * variant.width)
+    return Launch(variant, (blocks,), (np.int64(size), divisor(sweep.length)))
 
 
-def _planes(plan: Plan, down: Sweep, across: Sweep) -> Launch | None:
-    # The axes' windows differ only where one was clipped, so the longer serves both.
-    behind, ahead = max(down.behind, across.behind), max(down.ahead, across.ahead)
+def _planes(base: Variant, down: Sweep, across: Sweep) -> Launch | None:
     pairs, ragged = ceil_div(across.length, 2), bool(across.length % 2)
-    variant = variants.planes(plan.data_type, behind, ahead, ragged, pairs <= _MAX_GATHERED_PAIRS)
+    variant = variants.planes(base, ragged, pairs <= _MAX_GATHERED_PAIRS)
     if variant.gathered:
         productive = variant.threads // pairs * pairs
     else:
-        productive = variant.threads - ceil_div(behind, 2) - ceil_div(ahead, 2)
+        productive = variant.threads - ceil_div(base.behind, 2) - ceil_div(base.ahead, 2)
     blocks = ceil_div(ceil_div(across.outer, variant.rows) * pairs, productive)
     if max(across.outer, blocks * productive) > _MAX_INT:
         return None
@@ -143,16 +132,15 @@ def _planes(plan: Plan, down: Sweep, across: Sweep) -> Launch | None:
     return Launch(variant, (blocks,), (*sizes, small_divisor(down.length), small_divisor(pairs)))
 
 
-def _sliding(plan: Plan, sweeps: list[Sweep]) -> Launch | None:
+def _sliding(base: Variant, plan: Plan, sweeps: list[Sweep]) -> Launch | None:
     if plan.gradient and plan.region_size > _MAX_GRADIENT_REGION:
         return None
     first, last = sweeps[0], sweeps[-1]
     folded = first.inner == 1
     over_width = last.inner == 1 and last.window > 1
     over_height = len(sweeps) - over_width > 1
-    behind, ahead = max(each.behind for each in sweeps), max(each.ahead for each in sweeps)
     windowed = (not folded, over_height, over_width)
-    choices = variants.sliding(plan.data_type, plan.gradient, behind, ahead, windowed)
+    choices = variants.sliding(base, windowed)
     width = last.length if over_width else last.inner
     if folded:  # the rows of a flat run are dealt out to planes of about a block's size
         height = max(1, choices[0].threads // width)
