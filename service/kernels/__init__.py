@@ -1,58 +1,24 @@
 """Local Response Normalization in process. The server runs the same kernels."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, TypeVar, Unpack, overload
+from typing import Any, Unpack
 
 from service.kernels import in_process, pytorch
 from service.kernels.registry import BackendName
-from service.spec.arrays import Array
+from service.spec.arrays import Array, ArrayT
 from service.spec.parameters import Options, from_arguments_cached
 
 __all__ = ["lrn", "lrn_grad"]
 
 
-class _Tensor(Protocol):
-    """What tells a PyTorch tensor from other arrays, with no import of PyTorch."""
-
-    def data_ptr(self) -> int: ...
-
-
-class _Strided(Protocol):
-    """A NumPy or CuPy array."""
-
-    @property
-    def strides(self) -> tuple[int, ...]: ...
-
-
-_Same = TypeVar("_Same", bound=_Tensor | _Strided)
-
-
-@overload
 def lrn(
-    x: _Same,
-    local_size: int,
-    *,
-    backend: BackendName = "auto",
-    out: _Same | None = None,
-    **options: Unpack[Options],
-) -> _Same: ...
-@overload
-def lrn(
-    x: Array,
+    x: ArrayT,
     local_size: int,
     *,
     backend: BackendName = "auto",
     out: Array | None = None,
     **options: Unpack[Options],
-) -> Array: ...
-def lrn(
-    x: Array,
-    local_size: int,
-    *,
-    backend: BackendName = "auto",
-    out: Array | None = None,
-    **options: Unpack[Options],
-) -> Array:
+) -> ArrayT:
     """Return x / (bias + alpha / local_size * sum of x^2 over the local region) ** beta.
 
     `x` is a float32, float16 or bfloat16 NumPy array, CuPy array or PyTorch tensor with any
@@ -66,38 +32,19 @@ def lrn(
     >>> lrn(np.float32([1, 2, 3]), 3, alpha=3, beta=1, layout="C").round(3)
     array([0.167, 0.133, 0.214], dtype=float32)
     """
-    return _call([x], out, backend, local_size, options)
+    result: ArrayT = _call([x], out, backend, local_size, options)
+    return result
 
 
-@overload
 def lrn_grad(
-    x: _Same,
-    g: _Same,
-    local_size: int,
-    *,
-    backend: BackendName = "auto",
-    out: _Same | None = None,
-    **options: Unpack[Options],
-) -> _Same: ...
-@overload
-def lrn_grad(
-    x: Array,
+    x: ArrayT,
     g: Array,
     local_size: int,
     *,
     backend: BackendName = "auto",
     out: Array | None = None,
     **options: Unpack[Options],
-) -> Array: ...
-def lrn_grad(
-    x: Array,
-    g: Array,
-    local_size: int,
-    *,
-    backend: BackendName = "auto",
-    out: Array | None = None,
-    **options: Unpack[Options],
-) -> Array:
+) -> ArrayT:
     """Return the gradient with respect to `x`, given the gradient `g` of `lrn`'s result.
 
     `g` has the type and shape of `x`. The other arguments are those of `lrn`.
@@ -105,7 +52,8 @@ def lrn_grad(
     >>> lrn_grad(np.float32([2]), np.float32([1]), 1, alpha=1, beta=1, layout="C").round(3)
     array([-0.12], dtype=float32)
     """
-    return _call([x, g], out, backend, local_size, options)
+    result: ArrayT = _call([x, g], out, backend, local_size, options)
+    return result
 
 
 def _call(

@@ -1,4 +1,4 @@
-"""What a type checker makes of the SDK's calls."""
+"""What a type checker makes of the public calls."""
 
 import subprocess
 import sys
@@ -11,12 +11,14 @@ _PROGRAM = """
 from typing import Any, assert_type
 import numpy as np
 from numpy.typing import NDArray
-from service import AsyncClient, Client, presets
+from service import AsyncClient, Client, kernels, presets
 
 async def use(x: NDArray[np.float16], client: Client, awaited: AsyncClient) -> None:
     assert_type(client.lrn(x, 5, layout="NHWC"), NDArray[np.float16])
     assert_type(client.lrn_grad(x, x, **presets.pytorch(5)), NDArray[np.float16])
     assert_type(await awaited.lrn(x, 5, out=x), NDArray[np.float16])
+    assert_type(kernels.lrn(x, 5, backend="numpy"), NDArray[np.float16])
+    assert_type(kernels.lrn_grad(x, x, **presets.caffe(3)), NDArray[np.float16])
     assert_type(client.shared_array(4), NDArray[Any])
 """
 
