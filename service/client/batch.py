@@ -36,7 +36,7 @@ class Batch:
                 f"encoding: expected binary or base64, found {safe_repr(encoding)}"
             )
         self._parameters, layout = from_arguments_cached(local_size, options)
-        *given, self._out = arrays.checked_operands(inputs, out, layout, arrays.host_view)
+        *given, self._out = arrays.operands(inputs, out, layout, arrays.host_view)
         self._result = arrays.returned_like(inputs[0], self._out, layout) if out is None else out
         names = (*INPUT_NAMES[: len(given)], "out")
         self._regions = [

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from service.errors import InvalidDescriptorError
 from service.kernels.plan import Plan, make_plan
 from service.spec.arrays import Array, is_dense, memory_order, order_of_strides
-from service.spec.data_types import DataType, data_type_of
+from service.spec.data_types import BY_SCALAR_NAME, data_type_of
 from service.spec.layouts import Layout, in_nchw_order
 from service.spec.parameters import Parameters
 
@@ -147,16 +148,14 @@ def _plan(parameters: Parameters, order: tuple[int, ...], operands: Sequence[Arr
     return make_plan(parameters, out.shape, order, data_type_of(out.dtype), len(operands) == 3)
 
 
+@lru_cache(maxsize=512)
 def dense_plan(
-    parameters: Parameters,
-    layout: Layout,
-    data_type: DataType,
-    shape: Sequence[int],
-    byte_strides: Sequence[int],
-    gradient: bool,
+    parameters: Parameters, layout: Layout, geometry: tuple[Any, ...], gradient: bool
 ) -> Plan | None:
     """The plan for operands that share this geometry, if `run` can take them as they lie."""
-    if len(shape) != len(layout) or 0 in shape or "D" in layout:
+    dtype, shape, byte_strides = geometry
+    data_type = BY_SCALAR_NAME.get(dtype.type.__name__)
+    if not data_type or len(shape) != len(layout) or 0 in shape or "D" in layout:
         return None
     sizes, strides = in_nchw_order(shape, layout, 1), in_nchw_order(byte_strides, layout, 0)
     order = order_of_strides(strides)

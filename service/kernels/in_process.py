@@ -2,23 +2,22 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import lru_cache
+from operator import attrgetter
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
 from service.errors import InvalidTensorError
 from service.kernels.backend import dense_plan
 from service.kernels.cuda import driver
-from service.kernels.plan import Plan
 from service.kernels.registry import CPU_BACKENDS, choose
 from service.spec import arrays
 from service.spec.arrays import Array
-from service.spec.data_types import ALL_TYPES, data_type_of
+from service.spec.data_types import ALL_TYPES
 from service.spec.layouts import Layout
 from service.spec.parameters import Parameters
 
+_geometry = attrgetter("dtype", "shape", "strides")
 _interop_by_name: dict[str, ModuleType] = {}
 
 
@@ -37,7 +36,7 @@ def compute(
         return result
     backend = choose(backend_name, CPU_BACKENDS).backend
     *sources, result = arrays.operands(inputs, out, layout, arrays.host_view, ALL_TYPES)
-    backend.compute(parameters, sources, result)
+    backend.compute(parameters, arrays.apart_from(result, sources), result)
     return arrays.returned_like(x, result, layout) if out is None else out
 
 
@@ -53,13 +52,9 @@ def _run_directly(
     for each in inputs if out is None else (*inputs, out):
         if type(each) is not np.ndarray or not (each.flags.aligned and each.dtype.isnative):
             return None
-        if each is not x and (each.shape, each.strides, each.dtype) != (
-            x.shape,
-            x.strides,
-            x.dtype,
-        ):
+        if each is not x and _geometry(each) != _geometry(x):
             return None
-    plan = _plan_for(x.dtype, x.shape, x.strides, parameters, layout, len(inputs) == 2)
+    plan = dense_plan(parameters, layout, _geometry(x), len(inputs) == 2)
     if plan is None:
         return None
     if out is None:
@@ -69,21 +64,6 @@ def _run_directly(
     sources = [each.ravel("K") for each in inputs]  # views, since the arrays are dense
     choose(backend_name, CPU_BACKENDS).backend.run(plan, sources, out.ravel("K"))
     return out
-
-
-@lru_cache(maxsize=512)
-def _plan_for(
-    dtype: np.dtype[Any],
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    parameters: Parameters,
-    layout: Layout,
-    gradient: bool,
-) -> Plan | None:
-    try:
-        return dense_plan(parameters, layout, data_type_of(dtype), shape, strides, gradient)
-    except KeyError:  # the full call names the type
-        return None
 
 
 def load_interop(backend_name: str, array: Array) -> ModuleType:

@@ -95,20 +95,6 @@ def operands(
     view: Callable[[str, Array], Array],
     types: Collection[DataType] = DIRECTML_TYPES,
 ) -> list[Array]:
-    """`checked_operands`, with a copy in place of each input that `out` would overwrite."""
-    *inputs, result = checked_operands(given, out, layout, view, types)
-    if out is not None:
-        inputs = [each.copy("K") if may_overlap(each, result) else each for each in inputs]
-    return [*inputs, result]
-
-
-def checked_operands(
-    given: Sequence[Array],
-    out: Array | None,
-    layout: Layout,
-    view: Callable[[str, Array], Array],
-    types: Collection[DataType] = DIRECTML_TYPES,
-) -> list[Array]:
     """Check a call's arrays, make `out` if need be, and return the inputs and `out` as NCHW."""
     for name, each in (*zip(INPUT_NAMES, given, strict=False), ("out", out)):
         if is_torch(each):
@@ -192,6 +178,11 @@ def may_overlap(one: Array, other: Array) -> bool:
     # CuPy's own test misses two views of memory that another library owns.
     (start, stop), (other_start, other_stop) = map(_device_bounds, (one, other))
     return start < other_stop and other_start < stop
+
+
+def apart_from(out: Array, inputs: Sequence[Array]) -> list[Array]:
+    """The inputs, with a copy in place of each that writing `out` would change."""
+    return [each.copy("K") if may_overlap(each, out) else each for each in inputs]
 
 
 def _overlap_in_a_file(one: Array, other: Array) -> bool:

@@ -37,16 +37,16 @@ ALL_TYPES = tuple(DataType)
 # DirectML has no other types, so only these go in a descriptor or over HTTP.
 DIRECTML_TYPES = (DataType.FLOAT32, DataType.FLOAT16)
 
-_BY_SCALAR_NAME = {each.scalar_name: each for each in DataType}
+BY_SCALAR_NAME = {each.scalar_name: each for each in DataType}
 
 
 def data_type_of(dtype: np.dtype[Any]) -> DataType:
     """The type of a checked array's elements, in either byte order."""
-    return _BY_SCALAR_NAME[dtype.type.__name__]
+    return BY_SCALAR_NAME[dtype.type.__name__]
 
 
 def check_data_type(name: str, dtype: np.dtype[Any], allowed: Collection[DataType]) -> None:
-    if _BY_SCALAR_NAME.get(dtype.type.__name__) not in allowed:
+    if BY_SCALAR_NAME.get(dtype.type.__name__) not in allowed:
         raise wrong_data_type(name, dtype.name, allowed, ".astype('float32')")
 
 

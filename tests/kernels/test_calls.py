@@ -136,7 +136,7 @@ def test_the_cheap_call_plans_as_the_full_one_does(region):
     parameters, full = Parameters(4, **region), NumpyBackend()
 
     def plan_for(x, parameters=parameters):
-        return dense_plan(parameters, "NCHW", DataType.FLOAT32, x.shape, x.strides, False)
+        return dense_plan(parameters, "NCHW", (x.dtype, x.shape, x.strides), False)
 
     for order in permutations(range(4)):
         for x in (X.transpose(order), X[0, None].transpose(order)):

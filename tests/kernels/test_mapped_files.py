@@ -21,7 +21,7 @@ def path(tmp_path):
 
 
 def is_copied(x, out):
-    source, _ = arrays.operands([x], out, "NCHW", arrays.host_view)
+    [source] = arrays.apart_from(out, [x])
     return not np.shares_memory(source, x)
 
 

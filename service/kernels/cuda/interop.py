@@ -16,7 +16,7 @@ from service.kernels.cuda.libraries import CUPY, Geometry, Library, library_of
 from service.kernels.cuda.prepared import PreparedLaunch
 from service.kernels.registry import choose
 from service.spec import arrays
-from service.spec.arrays import Array
+from service.spec.arrays import Array, apart_from
 from service.spec.data_types import ALL_TYPES
 from service.spec.layouts import Layout, depth_of, from_nchw
 from service.spec.parameters import Parameters
@@ -76,7 +76,7 @@ def _launch_for(
         return None
     if not library.counts_strides_in_bytes:
         strides = tuple(step * data_type.itemsize for step in strides)
-    plan = dense_plan(parameters, layout, data_type, shape, strides, gradient)
+    plan = dense_plan(parameters, layout, (data_type.dtype, shape, strides), gradient)
     with driver.on_device(device), translated_errors():
         return plan and prepare(plan, device, aligned)
 
@@ -97,7 +97,7 @@ def _compute_on_views(
             view = partial(_view, streams)
             *sources, result = arrays.operands(inputs, out, layout, view, ALL_TYPES)
             try:
-                choose("cuda").backend.compute(parameters, sources, result)
+                choose("cuda").backend.compute(parameters, apart_from(result, sources), result)
             finally:
                 # Another library knows nothing of this stream, and may reuse its memory at once.
                 if others:
