@@ -248,7 +248,7 @@ def transfers(report: Report) -> None:
 
     for name, allocate, threads in (
         ("Pageable", bytearray, 1),
-        *(("Pinned", backend.pinned, n) for n in (1, 4)),
+        *(("Pinned", backend.allocate_host, n) for n in (1, 4)),
     ):
         pairs = [
             [np.ndarray(x.shape, x.dtype, allocate(x.nbytes)) for _ in "xy"] for _ in range(threads)

@@ -34,9 +34,9 @@ class Job(NamedTuple):
             for name in descriptor.inputs:
                 array = inputs[name] if name in inputs else self.shared[name].array
                 arrays.append(array.copy("K") if name in self.overlapping else array)
-            if 0 < self.gpu_operands < len(descriptor.operands):
-                backend.compute_mixed(descriptor.parameters, arrays, out)
-            elif self.plan.beta and all(map(is_dense, (*arrays, out))):  # Beta 0 needs no kernel
+            in_one_place = self.gpu_operands in (0, len(descriptor.operands))
+            # Beta 0 needs no kernel.
+            if in_one_place and self.plan.beta and all(map(is_dense, (*arrays, out))):
                 backend.run(self.plan, arrays, out)
             else:
                 backend.compute(descriptor.parameters, arrays, out)
@@ -88,5 +88,4 @@ def _planned(
             )
     outlines = [it.outline(name not in unaligned) for name, it in descriptor.operands.items()]
     plan, scratch = backend.forecast(descriptor.parameters, outlines)
-    allocator = backend.host_allocator() or pageable
-    return Job(descriptor, backend, plan, allocator, scratch, max(sizes))
+    return Job(descriptor, backend, plan, backend.allocate_host or pageable, scratch, max(sizes))

@@ -38,6 +38,8 @@ class Backend(ABC):
     on_gpu: ClassVar[bool] = False
     # Operands that need repacking go through in slabs of whole images, about this many elements.
     slab_elements: ClassVar[int] = 1 << 20
+    # Makes a host buffer of a given size, if the device needs a special kind.
+    allocate_host: Callable[[int], Any] | None = None
 
     @abstractmethod
     def run(self, plan: Plan, inputs: Sequence[Array], out: Array) -> None:
@@ -78,10 +80,6 @@ class Backend(ABC):
         """Bound the device's memory, to a default if `limit` is None. Returns the bound."""
         return None
 
-    def host_allocator(self) -> Callable[[int], Any] | None:
-        """What makes host buffers of a given size, if the device needs a special kind."""
-        return None
-
     def pin(self, memory: memoryview) -> bool:
         """Page-lock a caller's host memory for the device. Returns whether that was done."""
         return False
@@ -98,11 +96,7 @@ class Backend(ABC):
         """A block for work on imported memory. That work has finished when the block ends."""
         return nullcontext()
 
-    def compute_mixed(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
-        """`compute` for operands of which some are on the host, and some are imported."""
-        self.compute(parameters, inputs, out)
-
-    # The same for every back end.
+    # These reduce any strides to calls of `run`.
 
     def compute(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
         """Compute on N, C, H, W views with any strides. Two inputs mean the gradient."""

@@ -1,6 +1,6 @@
 """The CUDA back end: transfers, streams, memory and faults around the kernels."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
@@ -43,13 +43,10 @@ class CudaBackend(Backend):
         self.pool.set_limit(size=limit)
         return int(limit)
 
-    def pinned(self, size: int) -> Any:
+    def allocate_host(self, size: int) -> Any:
         """Page-locked host memory. It bypasses CuPy's pinned pool, which has no limit."""
         with translated_errors():
             return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
-
-    def host_allocator(self) -> Callable[[int], Any]:
-        return self.pinned
 
     def kernel_key(self, plan: Plan) -> tuple[Variant, ...]:
         return _variants_with_parts(plan)
@@ -92,10 +89,13 @@ class CudaBackend(Backend):
             finally:
                 stream.synchronize()
 
-    def compute_mixed(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
-        """`compute` for operands of which some are on the host, and some on the GPU."""
+    def compute(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
+        """If only some operands are on the GPU, the others are copied there and back whole."""
+        if all(isinstance(each, np.ndarray) for each in (*inputs, out)):
+            super().compute(parameters, inputs, out)
+            return
         result = cupy.empty(out.shape, out.dtype) if isinstance(out, np.ndarray) else out
-        self.compute(parameters, list(map(transfers.upload, inputs)), result)
+        super().compute(parameters, list(map(transfers.upload, inputs)), result)
         if result is not out:
             transfers.download(result, out)
 
