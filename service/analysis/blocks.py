@@ -2,23 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from itertools import product
-from operator import itemgetter
-from typing import NamedTuple
 
-from service.kernels.plan import axis_reach
+from service.kernels.plan import Axis, axis_reach
+from service.kernels.tiles import Block, Cut, blocks_of
 from service.spec.arrays import Array, memory_order
 from service.spec.parameters import Parameters
 
-Box = tuple[slice, ...]
-
 _MIN_CORE_PER_HALO = 4  # bounds the share of work that is done twice
-
-
-class Block(NamedTuple):
-    core: Box  # the results that this block gives
-    box: Box  # the inputs that they depend on: the core and a halo round it
-    core_in_box: Box
 
 
 def cut(
@@ -33,8 +23,8 @@ def cut(
     Each has long unbroken runs in `array` and in the `others`, whatever their axis orders. Blocks
     that suited only one order would read a file in another a few bytes at a time.
     """
-    shape, halos = array.shape, _halos(array.shape, parameters, gradient)
-    steps = [min(shape[axis], max(1, _MIN_CORE_PER_HALO * sum(halos[axis]))) for axis in range(4)]
+    shape, whole = array.shape, _whole(array.shape, parameters, gradient)
+    steps = [min(it.length, max(1, _MIN_CORE_PER_HALO * (it.before + it.after))) for it in whole]
     orders = [memory_order(each) for each in (array, *others)]
     while steps != list(shape):
         _, axis = min(_run(order, steps, shape) for order in orders)
@@ -42,9 +32,8 @@ def cut(
         if fitting <= steps[axis]:
             break
         steps[axis] = min(2 * steps[axis], fitting, shape[axis])
-    starts = list(product(*(range(0, end, step) for end, step in zip(shape, steps, strict=True))))
-    starts.sort(key=itemgetter(*orders[0]))
-    return [_block(start, steps, halos) for start in starts]
+    blocks = blocks_of([each._replace(step=step) for each, step in zip(whole, steps, strict=True)])
+    return sorted(blocks, key=lambda block: [block.core[axis].start for axis in orders[0]])
 
 
 def _run(order: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> tuple[int, int]:
@@ -61,20 +50,10 @@ def around(
     index: Sequence[int], shape: Sequence[int], parameters: Parameters, gradient: bool
 ) -> Block:
     """Return the block whose core is the one element at `index`."""
-    return _block(index, [1] * 4, _halos(shape, parameters, gradient))
+    cuts = (each._replace(step=1) for each in _whole(shape, parameters, gradient))
+    return Block(*zip(*map(Cut.span, cuts, index), strict=True))
 
 
-def _halos(shape: Sequence[int], parameters: Parameters, gradient: bool) -> list[tuple[int, int]]:
-    reaches = [axis_reach(parameters, axis, length) for axis, length in enumerate(shape)]
-    # A gradient depends on its neighbours' windows too.
-    return [(sum(each), sum(each)) for each in reaches] if gradient else reaches
-
-
-def _block(starts: Sequence[int], steps: Sequence[int], halos: list[tuple[int, int]]) -> Block:
-    slices = []
-    for start, step, (before, after) in zip(starts, steps, halos, strict=True):
-        low, stop = max(start - before, 0), start + step
-        slices.append(
-            (slice(start, stop), slice(low, stop + after), slice(start - low, stop - low))
-        )
-    return Block(*zip(*slices, strict=True))
+def _whole(shape: Sequence[int], parameters: Parameters, gradient: bool) -> list[Cut]:
+    axes = (Axis(length, *axis_reach(parameters, at, length)) for at, length in enumerate(shape))
+    return [Cut.whole(axis, gradient) for axis in axes]

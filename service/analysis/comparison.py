@@ -8,6 +8,7 @@ import numpy as np
 
 from service.analysis import blocks, file_arrays, reference
 from service.errors import InvalidTensorError
+from service.kernels.tiles import Block, Box
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
 
@@ -78,7 +79,7 @@ class Comparison:
             for pair in (_MAP_AXES if with_maps else ())
         }
 
-    def add(self, core: blocks.Box, expected: Array, actual: Array, errors: Array) -> None:
+    def add(self, core: Box, expected: Array, actual: Array, errors: Array) -> None:
         if (largest := float(errors.max())) > self.worst.error:
             at = np.unravel_index(errors.argmax(), errors.shape)
             position = tuple(int(each.start + i) for each, i in zip(core, at, strict=True))
@@ -156,18 +157,18 @@ class Case(NamedTuple):
                     f"{'large' if beyond[0] > 1 else 'small'} to be judged in float64"
                 )
 
-    def _blocks(self, progress: Progress) -> Iterator[blocks.Block]:
+    def _blocks(self, progress: Progress) -> Iterator[Block]:
         x, *others = *self.inputs, self.output
         parts = blocks.cut(x, self.parameters, len(self.inputs) > 1, _BLOCK_ELEMENTS, others)
         for done, block in enumerate(parts, 1):
             yield block
             progress(done, len(parts))
 
-    def _matches(self, block: blocks.Block) -> bool:
+    def _matches(self, block: Block) -> bool:
         *_, errors = self._judge(block)
         return bool(errors.max() <= self.tolerance.rtol)
 
-    def _judge(self, block: blocks.Block) -> tuple[Array, Array, Array]:
+    def _judge(self, block: Block) -> tuple[Array, Array, Array]:
         """Return a block's expected values, its actual ones and their errors."""
         with np.errstate(all="ignore"):
             inputs = [file_arrays.read(each[block.box]) for each in self.inputs]

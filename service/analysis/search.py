@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from service.analysis import blocks, file_arrays
+from service.analysis import file_arrays
 from service.analysis.comparison import Case, Progress, Tolerance
 from service.analysis.conventions import MAX_SEARCHED_SIZE, USUAL_LAYOUTS, Convention, conventions
 from service.analysis.fitting import Samples
+from service.kernels.tiles import Box
 from service.spec.arrays import Array
 from service.spec.layouts import NCHW, Layout, as_nchw, from_nchw, in_nchw_order, without_depth
 from service.spec.parameters import FLOAT32_OVERFLOW, Parameters
@@ -166,9 +167,7 @@ def _promising(
     return [each for each in distinct.values() if each[-1].scatter <= limit]
 
 
-def _sample(
-    shape: tuple[int, ...], layouts: Sequence[Layout], reach: int
-) -> tuple[blocks.Box, blocks.Box]:
+def _sample(shape: tuple[int, ...], layouts: Sequence[Layout], reach: int) -> tuple[Box, Box]:
     """Choose evenly spaced images, cropped if they are large.
 
     Return their box, and within it the box of elements whose windows the crop leaves whole.

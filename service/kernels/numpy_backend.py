@@ -4,15 +4,14 @@ D is the base of the power: Bias + Alpha / LocalSize * the sum of squares.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from service.kernels.backend import Backend
 from service.kernels.plan import LARGEST_POWER, LARGEST_TERM, Plan
-from service.kernels.tiles import Cut, cut_into_tiles, largest_tile
+from service.kernels.tiles import Box, Cut, blocks_of, cut_into_tiles, largest_tile
 from service.spec.arrays import Array
 
 # Larger tiles have longer contiguous rows. The gradient's take more memory for each element.
@@ -40,20 +39,12 @@ class NumpyBackend(Backend):
         compute: Any = workspace.gradient if plan.gradient else workspace.forward
         with np.errstate(all="ignore", over="call", call=workspace.note_overflow):
             np.setbufsize(_BUFFER_ELEMENTS)  # until the block ends
-            for spans in product(*map(_spans, cuts)):
-                box, core, core_in_box = zip(*spans, strict=True)
+            for core, box, core_in_box in blocks_of(cuts):
                 compute(*(source[box] for source in sources), result[core], core_in_box)
 
 
 def _cuts(plan: Plan) -> tuple[Cut, ...]:
     return cut_into_tiles(plan, _GRADIENT_TILE_ELEMENTS if plan.gradient else _TILE_ELEMENTS)
-
-
-def _spans(cut: Cut) -> Iterator[tuple[slice, slice, slice]]:
-    for start in range(0, cut.length, cut.step):
-        stop = min(start + cut.step, cut.length)
-        low = max(start - cut.before, 0)
-        yield slice(low, stop + cut.after), slice(start, stop), slice(start - low, stop - low)
 
 
 class _Workspace:
@@ -82,7 +73,7 @@ class _Workspace:
     def note_overflow(self, *_: Any) -> None:
         self.overflowed = True
 
-    def forward(self, x: Array, out: Array, core: tuple[slice, ...]) -> None:
+    def forward(self, x: Array, out: Array, core: Box) -> None:
         """Compute in float32 where that is accurate, and the other elements in float64."""
         remaining: Array = True
         if not self.plan.needs_float64:
@@ -101,7 +92,7 @@ class _Workspace:
         np.multiply(values, self._inverse_power(d, power), out=power)
         np.copyto(out, power[core], casting="unsafe", where=remaining)
 
-    def gradient(self, x: Array, g: Array, out: Array, core: tuple[slice, ...]) -> None:
+    def gradient(self, x: Array, g: Array, out: Array, core: Box) -> None:
         """Compute in float64: the terms can leave float32's range when the result does not."""
         values, d, _, leads, terms = self._start(x, np.float64)
         power = self._inverse_power(d, leads)
