@@ -1,18 +1,17 @@
 """Judges an output against float64 arithmetic, and records where it is wrong."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from service.analysis import blocks, file_arrays, reference
+from service.analysis.progress import with_bar
 from service.errors import InvalidTensorError
 from service.kernels.tiles import Block, Box
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
-
-Progress = Callable[[int, int], object]
 
 # Other implementations round after every step, so these are looser than this one's own bounds.
 DEFAULT_RTOL = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 2e-5, "float64": 2e-5}
@@ -26,10 +25,6 @@ _MAP_CELLS = 256  # along one axis, at most
 _BLOCK_ELEMENTS = 1 << 17
 # A gradient cubes its inputs, which leaves float64's range above this size or below its inverse.
 _LARGEST_FLOAT64 = 1e100
-
-
-def no_progress(done: int, total: int) -> None:
-    pass
 
 
 class Tolerance(NamedTuple):
@@ -113,20 +108,18 @@ class Case(NamedTuple):
     tolerance: Tolerance
     flaws: reference.Flaws = reference.NO_FLAWS
 
-    def compare(self, progress: Progress = no_progress, with_maps: bool = False) -> Comparison:
+    def compare(self, with_maps: bool = False) -> Comparison:
         comparison = Comparison(self.output.shape, self.tolerance.rtol, with_maps)
-        for block in self._blocks(progress):
+        for block in self._blocks():
             comparison.add(block.core, *self._judge(block))
         return comparison
 
-    def is_right(
-        self, suspect: Sequence[int] = (0, 0, 0, 0), progress: Progress = no_progress
-    ) -> bool:
+    def is_right(self, suspect: Sequence[int] = (0, 0, 0, 0)) -> bool:
         """Whether every element matches. It tries `suspect` first, and stops at a mismatch."""
         first = blocks.around(suspect, self.output.shape, self.parameters, len(self.inputs) > 1)
-        return self._matches(first) and all(map(self._matches, self._blocks(progress)))
+        return self._matches(first) and all(map(self._matches, self._blocks()))
 
-    def rivals(self, progress: Progress = no_progress) -> list[str]:
+    def rivals(self) -> list[str]:
         """Name the wrong computations that would match as well as the right one does."""
         given, shape = self.parameters, self.output.shape
         if not (given.alpha and given.beta):  # the window has no effect
@@ -134,13 +127,12 @@ class Case(NamedTuple):
         others = {"Alpha 0": self._replace(parameters=given._replace(alpha=0))}
         mirrored = given._replace(even_window="BEHIND" if given.even_window == "AHEAD" else "AHEAD")
         # The two sides differ only for an even size, on an axis that one of them does not cover.
-        if min(given.reach) < min(
-            max(given.reach), max(shape[at] for at in given.windowed_axes) - 1
-        ):
+        longest = max(shape[at] for at in given.windowed_axes)
+        if min(given.reach) < min(max(given.reach), longest - 1):
             others[f"EvenWindow {mirrored.even_window}"] = self._replace(parameters=mirrored)
         zeros = np.broadcast_to(np.zeros((), self.output.dtype), shape)
         others["an output of zeros"] = self._replace(output=zeros)
-        return [name for name, other in others.items() if other.is_right(progress=progress)]
+        return [name for name, other in others.items() if other.is_right()]
 
     def check_range(self) -> None:
         """Refuse float64 inputs for which the reference would itself overflow or underflow."""
@@ -157,12 +149,10 @@ class Case(NamedTuple):
                     f"{'large' if beyond[0] > 1 else 'small'} to be judged in float64"
                 )
 
-    def _blocks(self, progress: Progress) -> Iterator[Block]:
+    def _blocks(self) -> Iterable[Block]:
         x, *others = *self.inputs, self.output
         parts = blocks.cut(x, self.parameters, len(self.inputs) > 1, _BLOCK_ELEMENTS, others)
-        for done, block in enumerate(parts, 1):
-            yield block
-            progress(done, len(parts))
+        return with_bar(parts, "block")
 
     def _matches(self, block: Block) -> bool:
         *_, errors = self._judge(block)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from service.analysis import file_arrays
-from service.analysis.comparison import Case, Progress, Tolerance
+from service.analysis.comparison import Case, Tolerance
 from service.analysis.conventions import MAX_SEARCHED_SIZE, USUAL_LAYOUTS, Convention, conventions
 from service.analysis.fitting import Samples
+from service.analysis.progress import with_bar
 from service.kernels.tiles import Box
 from service.spec.arrays import Array
 from service.spec.layouts import NCHW, Layout, as_nchw, from_nchw, in_nchw_order, without_depth
@@ -47,20 +48,15 @@ class Verdict(NamedTuple):
 
 
 def identify(
-    x: Array,
-    y: Array,
-    layouts: Sequence[Layout],
-    beliefs: Beliefs,
-    tolerance: Tolerance,
-    progress: Progress,
+    x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tolerance: Tolerance
 ) -> Verdict:
     """Rank the conventions by how many elements they fit, and then by their largest error.
 
     `x` and `y` have the same axes, which one of the `layouts` names.
     """
     ranked = []
-    for each in _fit(x, y, layouts, beliefs, tolerance, progress):
-        found = _case([x], y, each.convention.layout, each.parameters, tolerance).compare(progress)
+    for each in _fit(x, y, layouts, beliefs, tolerance):
+        found = _case([x], y, each.convention.layout, each.parameters, tolerance).compare()
         ranked.append(each._replace(mismatches=found.mismatches, error=found.worst.error))
     best = min((each.error for each in ranked), default=math.inf)
     limit = min(tolerance.rtol, 3 * best + tolerance.eps)
@@ -70,7 +66,7 @@ def identify(
 
 
 def explain(
-    case: Case, layout: Layout, suspect: Sequence[int], progress: Progress, refit: bool
+    case: Case, layout: Layout, suspect: Sequence[int], refit: bool
 ) -> tuple[Convention, Parameters] | None:
     """Find another reading of the same size under which a mismatching output is right.
 
@@ -87,11 +83,11 @@ def explain(
         for each in conventions(size, True, layouts):
             candidates.append((each, each.parameters(alpha / (each.divisor or 1), beta, bias)))
     elif len(inputs) == 1:
-        for fit in _fit(inputs[0], y, layouts, Beliefs(size), case.tolerance, progress):
+        for fit in _fit(inputs[0], y, layouts, Beliefs(size), case.tolerance):
             candidates.append((fit.convention, fit.parameters))
     for convention, parameters in candidates:
         other = _case(inputs, y, convention.layout, parameters, case.tolerance)
-        if other.is_right(in_nchw_order(in_file, convention.layout, 0), progress):
+        if other.is_right(in_nchw_order(in_file, convention.layout, 0)):
             return convention._replace(layout=convention.layout.replace("H", height)), parameters
     return None
 
@@ -103,29 +99,22 @@ def _case(
 
 
 def _fit(
-    x: Array,
-    y: Array,
-    layouts: Sequence[Layout],
-    beliefs: Beliefs,
-    tolerance: Tolerance,
-    progress: Progress,
+    x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tolerance: Tolerance
 ) -> list[Candidate]:
     """Return the few conventions that best fit a sample of the elements, with their parameters."""
+    beta, bias = beliefs.beta, beliefs.bias
     with np.errstate(all="ignore"):
         promising = _promising(x, y, layouts, beliefs, tolerance)
         # Outliers are dropped only as a last resort: a few large values may be all the evidence.
         for trimming in (False, True):
             fitted = []
-            for done, (convention, scale, samples) in enumerate(promising, 1):
-                progress(done, len(promising))
-                known = (scale, beliefs.beta, beliefs.bias)
+            for convention, scale, samples in with_bar(promising, "fit"):
+                known = (scale, beta, bias)
                 good = samples.without_outliers(*known, tolerance.rtol) if trimming else samples
                 fit = good.roundest(convention.window, *known)
                 parameters = convention.parameters(fit.scale, fit.beta, fit.bias)
                 if max(abs(parameters.alpha), abs(parameters.bias)) < FLOAT32_OVERFLOW:
-                    settled = beliefs.beta is not None or good.settles_beta(
-                        fit, scale, beliefs.bias
-                    )
+                    settled = beta is not None or good.settles_beta(fit, scale, bias)
                     misses = int((samples.errors(fit) > tolerance.rtol).sum())
                     fitted.append(Candidate(convention, parameters, misses, fit.residual, settled))
             if any(not each.mismatches for each in fitted):

@@ -14,7 +14,7 @@ from service.cli import operation, reports, suites
 from service.cli.files import unchanged
 from service.cli.outputs import check_output, replacing
 from service.cli.tensor_files import file_of, read_tensor
-from service.cli.terminal import UsageError, argparse_type, print_json, print_lines, progress_bar
+from service.cli.terminal import UsageError, argparse_type, print_json, print_lines
 from service.errors import InvalidTensorError
 from service.spec.layouts import NCHW, from_nchw, parse_layout_with_depth
 
@@ -65,10 +65,10 @@ def _compare_files(arguments: argparse.Namespace) -> int:
     case = Case(job.inputs, output, job.parameters, tolerance)
 
     files = [each for each in _files(arguments) if each.is_file()]
-    with unchanged(files), progress_bar("block") as report:
+    with unchanged(files):
         case.check_range()
-        comparison = case.compare(report, with_maps=bool(arguments.plot))
-        rivals = [] if comparison.mismatches else case.rivals(report)
+        comparison = case.compare(with_maps=bool(arguments.plot))
+        rivals = [] if comparison.mismatches else case.rivals()
     if arguments.json:
         print_json(reports.as_json(comparison) | ({"cannot_tell": rivals} if rivals else {}))
     else:

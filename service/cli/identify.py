@@ -22,7 +22,7 @@ from service.cli.descriptor_files import Operator
 from service.cli.files import unchanged
 from service.cli.reports import CANNOT_TELL, MISMATCH
 from service.cli.tensor_files import Tensor, file_of, read_tensor
-from service.cli.terminal import argparse_type, print_json, print_lines, progress_bar
+from service.cli.terminal import argparse_type, print_json, print_lines
 from service.errors import InvalidTensorError
 from service.spec.arrays import Array
 from service.spec.data_types import DataType
@@ -170,9 +170,7 @@ def _search(pairings: list[_Pairing], beliefs: Beliefs, tolerance: Tolerance) ->
     """Return the first pairing under which something fits, or else the one that comes closest."""
     findings = []
     for each in pairings:
-        with progress_bar("step") as report:
-            layouts = list(each.layouts)
-            verdict = identify(each.x.array, each.aligned, layouts, beliefs, tolerance, report)
+        verdict = identify(each.x.array, each.aligned, list(each.layouts), beliefs, tolerance)
         findings.append(_Finding(each, verdict))
         if verdict.matches:
             return findings[-1]

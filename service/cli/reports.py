@@ -12,7 +12,7 @@ from service.analysis import file_arrays
 from service.analysis.comparison import AXIS_NAMES, DEFAULT_RTOL, Case, Comparison, Tolerance
 from service.analysis.conventions import Convention
 from service.analysis.search import explain
-from service.cli.terminal import argparse_type, progress_bar
+from service.cli.terminal import argparse_type
 from service.spec.arrays import Array
 from service.spec.layouts import NCHW, Layout
 from service.spec.parameters import Parameters, finite_float32
@@ -124,15 +124,14 @@ def explanation(
 ) -> list[str]:
     """Say what reproduces a mismatch: another convention, one of `causes`, or other parameters."""
     suspect = comparison.worst.position
-    with progress_bar("step") as report:
-        if found := explain(case, layout, suspect, report, refit=False):
-            cause = f"Another convention explains it: {with_frameworks(found[0])}"
-            return [cause, f"It matches with {as_flags(*found)}"]
-        for cause in causes:
-            return [f"A known fault explains it: {cause}"]
-        if found := explain(case, layout, suspect, report, refit=True):
-            cause = f"Other parameters explain it: {found[0].describe()}"
-            return [cause, f"It matches with {as_flags(*found)}"]
+    if found := explain(case, layout, suspect, refit=False):
+        cause = f"Another convention explains it: {with_frameworks(found[0])}"
+        return [cause, f"It matches with {as_flags(*found)}"]
+    for cause in causes:
+        return [f"A known fault explains it: {cause}"]
+    if found := explain(case, layout, suspect, refit=True):
+        cause = f"Other parameters explain it: {found[0].describe()}"
+        return [cause, f"It matches with {as_flags(*found)}"]
     hint = rounding_hint(case.output, case.tolerance)
     return ["No other convention with this size explains it.", *hint]
 

@@ -19,12 +19,13 @@ import numpy as np
 
 from service import kernels
 from service.analysis import blocks, file_arrays
+from service.analysis.progress import with_bar
 from service.cli import operation
 from service.cli.descriptor_files import check_model_file
 from service.cli.files import parsing, unchanged
 from service.cli.outputs import check_output, replacing
 from service.cli.tensor_files import READERS, file_of
-from service.cli.terminal import UsageError, argparse_type, print_lines, progress_bar
+from service.cli.terminal import UsageError, argparse_type, print_lines
 from service.errors import InvalidSettingError, InvalidTensorError, UnauthorizedError
 from service.kernels import threads
 from service.kernels.registry import BackendName
@@ -129,13 +130,11 @@ def _write_result(
     if any(memory_order(each) != memory_order(out) for each in job.inputs):
         elements *= _TRANSPOSING_FACTOR
     parts = blocks.cut(out, job.parameters, len(inputs) > 1, elements, job.inputs)
-    with progress_bar("block") as report:
-        for done, block in enumerate(parts, 1):
-            arrays = [_read(name, each[block.box], dtype, job.parameters) for name, each in inputs]
-            result = operate(*arrays, **job.parameters._asdict())
-            file_arrays.write(out[block.core], result[block.core_in_box])
-            del arrays, result  # before the next block is read
-            report(done, len(parts))
+    for block in with_bar(parts, "block"):
+        arrays = [_read(name, each[block.box], dtype, job.parameters) for name, each in inputs]
+        result = operate(*arrays, **job.parameters._asdict())
+        file_arrays.write(out[block.core], result[block.core_in_box])
+        del arrays, result  # before the next block is read
     for array in (out, *job.inputs):  # Windows cannot replace a file that is mapped
         file_arrays.close(array)
     return sorted({each.dtype.name for each in job.inputs} - {dtype.name})

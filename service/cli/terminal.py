@@ -1,4 +1,4 @@
-"""Usage errors, progress bars, and printing that is safe for a terminal."""
+"""Usage errors, and printing that is safe for a terminal."""
 
 import argparse
 import errno
@@ -6,11 +6,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TextIO
-
-from tqdm import tqdm
 
 from service.spec.parameters import scalar
 
@@ -51,18 +48,6 @@ def write(text: str, file: TextIO | None = None) -> None:
         if error.errno == errno.EINVAL:  # Windows' code for a closed pipe
             raise BrokenPipeError from None
         raise
-
-
-@contextmanager
-def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield `report(done, total)`. The bar shows only on a terminal, and only after a moment."""
-    with tqdm(unit=unit, disable=None, delay=0.3, leave=False) as bar:
-
-        def report(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield report
 
 
 def print_json(document: Any) -> None:
