@@ -6,7 +6,7 @@ variables only, which keeps them out of process listings. Sizes may be written a
 
 import argparse
 
-from pydantic import ValidationError
+from pydantic import ByteSize, ValidationError
 
 from service.cli.terminal import UsageError
 from service.core.settings import Settings
@@ -36,12 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         if field.annotation is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
             continue
-        unstated = field.default in (None, "", ()) or field.default_factory is not None
-        default = (
-            field.default.human_readable()
-            if hasattr(field.default, "human_readable")
-            else field.default
-        )
+        default = field.default
+        unstated = default in (None, "", ()) or field.default_factory is not None
+        default = default.human_readable() if isinstance(default, ByteSize) else default
         description = field.description if unstated else f"{field.description} (default {default})"
         metavar = "BYTES" if "bytes" in name else name.rpartition("_")[2].upper()
         group.add_argument(flag, metavar=metavar, help=description)

@@ -14,7 +14,6 @@ from pydantic import (
     Field,
     FilePath,
     SecretStr,
-    field_validator,
     model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -60,6 +59,13 @@ def _prefix(text: str) -> str:
     return text.removesuffix("/")
 
 
+def _usable_key(key: SecretStr) -> SecretStr:
+    text = key.get_secret_value().strip()  # secret files usually end in a line break
+    if not (text and text.isascii() and text.isprintable()):
+        raise ValueError("expected printable ASCII; to serve without a key, leave it unset")
+    return SecretStr(text)
+
+
 Origin = Annotated[str, AfterValidator(_origin)]
 _listed = BeforeValidator(_comma_separated)
 
@@ -70,115 +76,81 @@ def _default_budget() -> Any:
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="LRN_", frozen=True, hide_input_in_errors=True)
-
-    host: str = Field(default="127.0.0.1", min_length=1, description="address to listen on")
-    port: int = Field(default=8000, ge=0, le=65535, description="port to listen on")
-    uds: Annotated[Path, AfterValidator(_named)] | None = Field(
-        default=None, description="Unix socket to listen on instead"
-    )
-    workers: int = Field(
-        default=1, ge=1, le=256, description="processes, which share out the memory budgets"
-    )
-    threads: int | None = Field(
-        default=None,
-        ge=1,
-        le=MAX_THREADS,
-        description="CPU threads for a call, shared among workers; "
-        "by default OMP_NUM_THREADS or the usable cores",
-    )
-    backend: Annotated[BackendName, _any_case] = Field(
-        default="auto", description="auto, cuda, numba or numpy"
-    )
-    api_key: SecretStr | None = Field(
-        default=None, description="key that every route but health asks for"
-    )
-    public: Annotated[tuple[Literal["docs", "metrics"], ...], NoDecode, _listed] = Field(
-        default=(), description="what stays open beside a key: docs, metrics or docs,metrics"
-    )
-    root_path: Annotated[str, AfterValidator(_prefix)] = Field(
-        default="", description="prefix that a proxy strips, such as /lrn"
-    )
-    cors_origins: Annotated[tuple[Origin, ...], NoDecode, _listed] = Field(
-        default=(), description="origins whose pages may call, with commas between them"
-    )
-    max_connections: int = Field(default=4096, ge=1, description="open connections of a worker")
-
-    memory_budget_bytes: Bytes = Field(
-        default_factory=_default_budget,
-        ge=1 << 20,
-        description="memory for all requests; by default half of what is usable, up to 8GiB",
-    )
-    gpu_memory_bytes: Bytes | None = Field(
-        default=None,
-        description="device memory to use; by default four fifths of what is free at the start",
-    )
-    max_body_bytes: Bytes = Field(
-        default=ByteSize(2 * _GIB), description="longest body, once decompressed"
-    )
-    max_tensor_bytes: Bytes = Field(
-        default=ByteSize(_GIB), description="largest tensor, after broadcast or padding"
-    )
-    queue_size: int = Field(
-        default=64, ge=0, description="requests of each size class that may wait for memory"
-    )
-    queue_timeout_seconds: Seconds = Field(default=5, description="longest wait for memory")
-    spool_bytes: Bytes = Field(
-        default=ByteSize(4 * _GIB), description="disk space for JSON bodies that wait for memory"
-    )
-    shared_memory: bool = Field(
-        default=False, description="let local callers pass tensors in shared memory"
-    )
-    shared_memory_bytes: Bytes = Field(
-        default=ByteSize(8 * _GIB), description="total size of the registered regions"
+    # The text under each setting is its help in `lrn serve --help`.
+    model_config = SettingsConfigDict(
+        env_prefix="LRN_", frozen=True, hide_input_in_errors=True, use_attribute_docstrings=True
     )
 
-    header_timeout_seconds: Seconds = Field(
-        default=10, description="time to send a request's headers"
-    )
-    upload_timeout_seconds: Seconds = Field(default=15, description="longest stall of an upload")
-    download_timeout_seconds: Seconds = Field(default=15, description="longest stall of a download")
-    min_bytes_per_second: Bytes = Field(
-        default=ByteSize(128 << 10),
-        description="slowest average transfer, once its timeout has passed",
-    )
-    drain_seconds: int = Field(
-        default=0, ge=0, description="time to keep serving, not ready, after SIGTERM"
-    )
-    shutdown_timeout_seconds: int = Field(
-        default=25, gt=0, description="time after that to finish requests"
-    )
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """address to listen on"""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """port to listen on"""
+    uds: Annotated[Path, AfterValidator(_named)] | None = None
+    """Unix socket to listen on instead"""
+    workers: int = Field(default=1, ge=1, le=256)
+    """processes, which share out the memory budgets"""
+    threads: int | None = Field(default=None, ge=1, le=MAX_THREADS)
+    """CPU threads for a call, shared among workers; by default OMP_NUM_THREADS or usable cores"""
+    backend: Annotated[BackendName, _any_case] = "auto"
+    """auto, cuda, numba or numpy"""
+    api_key: Annotated[SecretStr, AfterValidator(_usable_key)] | None = None
+    """key that every route but health asks for"""
+    public: Annotated[tuple[Literal["docs", "metrics"], ...], NoDecode, _listed] = ()
+    """what stays open beside a key: docs, metrics or docs,metrics"""
+    root_path: Annotated[str, AfterValidator(_prefix)] = ""
+    """prefix that a proxy strips, such as /lrn"""
+    cors_origins: Annotated[tuple[Origin, ...], NoDecode, _listed] = ()
+    """origins whose pages may call, with commas between them"""
+    max_connections: int = Field(default=4096, ge=1)
+    """open connections of a worker"""
 
-    log_format: Annotated[Literal["text", "json"], _any_case] = Field(
-        default="text", description="text or json"
-    )
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], _any_case] = Field(
-        default="info", description="debug, info, warning or error"
-    )
-    access_log: bool = Field(default=False, description="log a line for each request")
+    memory_budget_bytes: Bytes = Field(default_factory=_default_budget, ge=1 << 20)
+    """memory for all requests; by default half of what is usable, up to 8GiB"""
+    gpu_memory_bytes: Bytes | None = None
+    """device memory to use; by default four fifths of what is free at the start"""
+    max_body_bytes: Bytes = ByteSize(2 * _GIB)
+    """longest body, once decompressed"""
+    max_tensor_bytes: Bytes = ByteSize(_GIB)
+    """largest tensor, after broadcast or padding"""
+    queue_size: int = Field(default=64, ge=0)
+    """requests of each size class that may wait for memory"""
+    queue_timeout_seconds: Seconds = 5
+    """longest wait for memory"""
+    spool_bytes: Bytes = ByteSize(4 * _GIB)
+    """disk space for JSON bodies that wait for memory"""
+    shared_memory: bool = False
+    """let local callers pass tensors in shared memory"""
+    shared_memory_bytes: Bytes = ByteSize(8 * _GIB)
+    """total size of the registered regions"""
 
-    ssl_certfile: FilePath | None = Field(
-        default=None, description="certificate chain; turns TLS on"
-    )
-    ssl_keyfile: FilePath | None = Field(
-        default=None, description="private key, if not in the certificate file"
-    )
-    ssl_keyfile_password: SecretStr | None = Field(
-        default=None, description="password of the private key"
-    )
-    ssl_ca_certs: FilePath | None = Field(
-        default=None, description="authorities that clients' certificates must come from"
-    )
+    header_timeout_seconds: Seconds = 10
+    """time to send a request's headers"""
+    upload_timeout_seconds: Seconds = 15
+    """longest stall of an upload"""
+    download_timeout_seconds: Seconds = 15
+    """longest stall of a download"""
+    min_bytes_per_second: Bytes = ByteSize(128 << 10)
+    """slowest average transfer, once its timeout has passed"""
+    drain_seconds: int = Field(default=0, ge=0)
+    """time to keep serving, not ready, after SIGTERM"""
+    shutdown_timeout_seconds: int = Field(default=25, gt=0)
+    """time after that to finish requests"""
 
-    @field_validator("api_key")
-    @classmethod
-    def _usable_key(cls, key: SecretStr | None) -> SecretStr | None:
-        if key is None:
-            return None
-        text = key.get_secret_value().strip()  # secret files usually end in a line break
-        if not (text and text.isascii() and text.isprintable()):
-            raise ValueError("expected printable ASCII; to serve without a key, leave it unset")
-        return SecretStr(text)
+    log_format: Annotated[Literal["text", "json"], _any_case] = "text"
+    """text or json"""
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _any_case] = "info"
+    """debug, info, warning or error"""
+    access_log: bool = False
+    """log a line for each request"""
+
+    ssl_certfile: FilePath | None = None
+    """certificate chain; turns TLS on"""
+    ssl_keyfile: FilePath | None = None
+    """private key, if not in the certificate file"""
+    ssl_keyfile_password: SecretStr | None = None
+    """password of the private key"""
+    ssl_ca_certs: FilePath | None = None
+    """authorities that clients' certificates must come from"""
 
     @model_validator(mode="after")
     def _no_misspelt_secret(self) -> Self:
