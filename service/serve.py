@@ -24,7 +24,7 @@ from service.core import logs
 from service.core.engine import Engine
 from service.core.metrics import worker_metrics
 from service.core.settings import Settings
-from service.core.workers import ALONE, SupervisedGroup, WorkerGroup
+from service.core.workers import WorkerGroup
 from service.errors import LrnError
 from service.supervisor import STARTUP_FAILURE, Supervisor
 from service.web.connections.limits import ConnectionLimits
@@ -52,7 +52,7 @@ def serve(settings: Settings) -> NoReturn:
     with _at_exit:
         listeners = _at_exit.enter_context(bound_sockets(settings))
         if settings.workers == 1:
-            _Server(settings, ALONE).start(listeners)
+            _Server(settings, WorkerGroup()).start(listeners)
         supervisor = Supervisor(settings.workers, partial(_work, settings, listeners))
         _on_signals(supervisor.stop, "SIGHUP", "SIGQUIT")
         try:
@@ -69,7 +69,7 @@ def _work(settings: Settings, listeners: list[socket.socket], parent: Connection
     _on_signals(lambda: _exit_now(0))
     logs.configure(settings)
     try:
-        _Server(settings, SupervisedGroup(settings.workers, parent)).start(listeners)
+        _Server(settings, WorkerGroup(settings.workers, parent)).start(listeners)
     except (LrnError, OSError) as error:
         _logger.error("%s", error)
     except Exception:
@@ -134,7 +134,7 @@ class _Server(uvicorn.Server):
     def _heartbeat(self) -> bool:
         """Tell a parent whether the event loop has run lately. Returns whether to stop."""
         workers = self._engine.workers
-        if not isinstance(workers, SupervisedGroup):
+        if workers.size == 1:
             return False
         responsive = self._responsive
         if self._loop and responsive:

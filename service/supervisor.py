@@ -72,7 +72,7 @@ class Supervisor:
 
 
 class _Worker:
-    """The parent's side of one worker process. It answers that worker's `SupervisedGroup`."""
+    """The parent's side of one worker process. It answers that worker's `WorkerGroup`."""
 
     def __init__(self, parent: Supervisor) -> None:
         self._parent = parent

@@ -22,7 +22,7 @@ from service.core.metrics import Metrics
 from service.core.regions import Region, Regions, SharedTensor
 from service.core.settings import Settings
 from service.core.spool import Spool
-from service.core.workers import ALONE, WorkerGroup
+from service.core.workers import WorkerGroup
 from service.errors import BackendUnavailableError
 from service.kernels import registry
 from service.kernels.backend import Backend
@@ -44,8 +44,9 @@ _logger = logging.getLogger("lrn")
 class Engine:
     """One worker's shared state. Requests use the fallback back end until `warm_up` finishes."""
 
-    def __init__(self, settings: Settings, workers: WorkerGroup = ALONE) -> None:
-        self.settings, self.workers = settings, workers
+    def __init__(self, settings: Settings, workers: WorkerGroup | None = None) -> None:
+        self.settings = settings
+        self.workers = workers = workers or WorkerGroup()
         if settings.threads or workers.size > 1:
             total = settings.threads or default_thread_count()
             set_thread_count(max(total // workers.size, 1))

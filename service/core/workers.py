@@ -19,56 +19,31 @@ _LOCK_RETRY_SECONDS = 0.05
 
 
 class WorkerGroup:
-    """A worker's view of all workers. This class is the group of a server with one process."""
+    """A worker's view of all workers. supervisor.py answers, unless the server is one process."""
 
-    size = 1
+    def __init__(self, size: int = 1, parent: Connection | None = None) -> None:
+        self.size, self._parent = size, parent
+        self._asking = threading.RLock()
+        self._all_warm = parent is None
 
     def mark_warm(self) -> None:
         """Record that this worker's back end is ready."""
-
-    def all_warm(self) -> bool:
-        """Whether all workers have warmed up once. A replacement warms up before it serves."""
-        return True
-
-    def agree(self, name: str, proposal: int) -> int:
-        """Return the first value that any worker proposed under this name."""
-        return proposal
-
-    @contextmanager
-    def lock(self, name: str) -> Iterator[None]:
-        """Keep the other workers out of the block. The lock is released if its holder dies."""
-        yield
-
-    def total_metrics(self, collect: Collect) -> list[Metric]:
-        """Return this worker's metrics with the other workers' added."""
-        return collect()
-
-
-ALONE = WorkerGroup()
-
-
-class SupervisedGroup(WorkerGroup):
-    """The group of a worker that has a parent. supervisor.py answers its questions."""
-
-    def __init__(self, size: int, parent: Connection) -> None:
-        self.size, self._parent = size, parent
-        self._asking = threading.RLock()
-        self._all_warm = False
-
-    def mark_warm(self) -> None:
         self._ask("mark_warm")
 
     def all_warm(self) -> bool:
+        """Whether all workers have warmed up once. A replacement warms up before it serves."""
         self._all_warm = self._all_warm or self._ask("all_warm")
         return self._all_warm
 
     def agree(self, name: str, proposal: int) -> int:
-        return int(self._ask("agree", name, proposal))
+        """Return the first value that any worker proposed under this name."""
+        return int(self._ask("agree", name, proposal, if_alone=proposal))
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
+        """Keep the other workers out of the block. The lock is released if its holder dies."""
         # Waiting in the parent would keep this worker's other threads from the pipe.
-        while not self._ask("try_lock", name):
+        while not self._ask("try_lock", name, if_alone=True):
             time.sleep(_LOCK_RETRY_SECONDS)
         try:
             yield
@@ -76,15 +51,19 @@ class SupervisedGroup(WorkerGroup):
             self._ask("unlock", name)
 
     def total_metrics(self, collect: Collect) -> list[Metric]:
+        """Return this worker's metrics with the other workers' added."""
         with self._asking:  # so that older counts never arrive after newer ones
-            return list(self._ask("total_metrics", collect()))
+            own = collect()
+            return list(self._ask("total_metrics", own, if_alone=own))
 
     def heartbeat(self, responsive: bool, collect: Collect) -> bool:
         """Report to the parent, and return whether it wants this worker to stop."""
         with self._asking:
             return bool(self._ask("heartbeat", responsive, collect()))
 
-    def _ask(self, question: str, *arguments: Any) -> Any:
+    def _ask(self, question: str, *arguments: Any, if_alone: Any = None) -> Any:
+        if self._parent is None:
+            return if_alone
         with self._asking:
             try:
                 self._parent.send((question, arguments))
