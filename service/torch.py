@@ -46,7 +46,7 @@ def local_response_norm(
         return functional.local_response_norm(input, size, alpha, beta, k)
     if input.dtype != torch.float32 and _autocast_widens(input):
         input = input.float()
-    return operators.forward(input, parameters)
+    return operators.call((input,), parameters)
 
 
 # torch.fx records the layer as one call to the function above.

@@ -5,6 +5,8 @@ So they use only operations that every ONNX runtime has, and that keep a NaN in 
 Tensors are (N, C, ...) across channels, and (N, C, H, W) for the other regions.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,32 +14,21 @@ from torch.nn import functional
 from service.spec.parameters import Parameters
 
 
-def forward(x: Tensor, parameters: Parameters) -> Tensor:
-    wide = _widened(x)
-    return (wide / _power(_denominator(wide, parameters), parameters.beta)).to(x.dtype)
-
-
-def backward(x: Tensor, g: Tensor, parameters: Parameters) -> Tensor:
-    if parameters.beta == 0:  # exact even where D is 0 or NaN
-        return g.clone()
-    wide = _widened(x)
-    denominator = _denominator(wide, parameters)
-    lead = _widened(g) / _power(denominator, parameters.beta)
-    ahead, behind = parameters.reach  # mirrored: the sum is over the windows that hold an element
-    terms = _region_sum(lead * wide / denominator, parameters, behind, ahead)
-    slope = 2 * parameters.alpha * parameters.beta / parameters.local_size
-    return (lead - slope * wide * terms).to(x.dtype)
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    """The 16-bit types are computed in float32, as in the kernels."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
-
-
-def _denominator(x: Tensor, parameters: Parameters) -> Tensor:
+def compute(tensors: Sequence[Tensor], parameters: Parameters) -> Tensor:
+    """The operator on x, or its gradient on x and g."""
+    if len(tensors) == 2 and parameters.beta == 0:  # exact even where D is 0 or NaN
+        return tensors[1].clone()
+    # The 16-bit types are computed in float32, as in the kernels.
+    wide = [it.float() if it.dtype in (torch.float16, torch.bfloat16) else it for it in tensors]
     behind, ahead = parameters.reach
-    sums = _region_sum(x * x, parameters, behind, ahead)
-    return sums * (parameters.alpha / parameters.local_size) + parameters.bias
+    x, sums = wide[0], _region_sum(wide[0] * wide[0], parameters, behind, ahead)
+    denominator = sums * (parameters.alpha / parameters.local_size) + parameters.bias
+    result = wide[-1] / _power(denominator, parameters.beta)
+    if len(tensors) == 2:
+        # Mirrored: the sum is over the windows that hold an element.
+        terms = _region_sum(result * x / denominator, parameters, ahead, behind)
+        result = result - 2 * parameters.alpha * parameters.beta / parameters.local_size * x * terms
+    return result.to(tensors[0].dtype)
 
 
 def _power(base: Tensor, exponent: float) -> Tensor:

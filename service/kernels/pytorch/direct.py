@@ -76,8 +76,7 @@ def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "au
     if x.numel() == 0:
         return out
     if x.dtype not in KERNEL_TYPES or not (interop or x.is_cpu):
-        function: Any = composite.forward if len(inputs) == 1 else composite.backward
-        return out.copy_(function(*inputs, parameters))
+        return out.copy_(composite.compute(inputs, parameters))
     strides = out.stride()
     operands = [
         each if each.stride() == strides else out.new_empty_strided(x.shape, strides).copy_(each)

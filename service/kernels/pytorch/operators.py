@@ -37,34 +37,19 @@ lrn = torch.ops.lrn_service.lrn.default
 lrn_backward = torch.ops.lrn_service.lrn_backward.default
 
 
-def forward(x: Tensor, parameters: Parameters, backend: str = "auto") -> Tensor:
-    """The differentiable operator, by the cheapest way that PyTorch's present state allows."""
-    inputs = (x,)
-    if not _is_watched(inputs):
-        if x.requires_grad and torch.is_grad_enabled():
-            return _Lrn.apply(x, parameters, backend)
-        return direct.compute(inputs, parameters, backend)
-    if is_foreign(x) or onnx_export.is_running():
-        return composite.forward(x, parameters)
-    return lrn(x, *parameters)
+def call(tensors: Sequence[Tensor], parameters: Parameters, backend: str = "auto") -> Tensor:
+    """The operator on x, or its gradient on x and a like g. Both are differentiable.
 
-
-def backward(x: Tensor, g: Tensor, parameters: Parameters, backend: str = "auto") -> Tensor:
-    """The gradient, which is differentiable too. `g` must be like `x`."""
-    inputs = (x, g)
-    if not _is_watched(inputs):
-        if needs_gradient(inputs):
-            return _LrnBackward.apply(x, g, parameters, backend)
-        return direct.compute(inputs, parameters, backend)
-    if is_foreign(x) or is_foreign(g) or onnx_export.is_running():
-        return composite.backward(x, g, parameters)
-    return lrn_backward(x, g, *parameters)
-
-
-def _is_watched(tensors: Sequence[Tensor]) -> bool:
-    return bool(
-        direct.is_intercepted(tensors) or has_torch_function(tensors) or internals.profiler_is_on()
-    )
+    It takes the cheapest way that PyTorch's present state allows.
+    """
+    gradient = len(tensors) == 2
+    if direct.is_intercepted(tensors) or has_torch_function(tensors) or internals.profiler_is_on():
+        if any(is_foreign(each) for each in tensors) or onnx_export.is_running():
+            return composite.compute(tensors, parameters)
+        return (lrn_backward if gradient else lrn)(*tensors, *parameters)
+    if needs_gradient(tensors):
+        return (_LrnBackward if gradient else _Lrn).apply(*tensors, parameters, backend)
+    return direct.compute(tensors, parameters, backend)
 
 
 def needs_gradient(arrays: Sequence[Any]) -> bool:
@@ -83,10 +68,9 @@ def is_foreign(x: Tensor) -> bool:
 def call_in_layout(
     tensors: Sequence[Tensor], parameters: Parameters, layout: Layout, backend: str = "auto"
 ) -> Tensor:
-    """`forward` on one tensor, or `backward` on two, whose axes `layout` names."""
-    function: Any = forward if len(tensors) == 1 else backward
+    """`call` on tensors whose axes `layout` names."""
     if layout == NCHW:
-        return function(*tensors, parameters, backend)
+        return call(tensors, parameters, backend)
     if (at := layout.find("D")) >= 0:
         merged = [each.flatten(at, at + 1) for each in tensors]
         result = call_in_layout(merged, parameters, without_depth(layout), backend)
@@ -98,7 +82,7 @@ def call_in_layout(
         for _ in missing:
             tensor = tensor.unsqueeze(-1)
         views.append(tensor.permute([axes.index(axis) for axis in NCHW]))
-    result = function(*views, parameters, backend).permute([NCHW.index(axis) for axis in axes])
+    result = call(views, parameters, backend).permute([NCHW.index(axis) for axis in axes])
     for _ in missing:
         result = result.squeeze(-1)
     return result
@@ -126,12 +110,12 @@ class _Lrn(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, x: Tensor, parameters: Parameters, backend: str) -> Tensor:
         context.save_for_backward(x)
         context.settings = parameters, backend
-        return forward(x, parameters, backend)  # grad mode is off here, so it does not come back
+        return call((x,), parameters, backend)  # grad mode is off here, so it does not come back
 
     @staticmethod
     def backward(context: Any, g: Tensor) -> tuple[Tensor, None, None]:
         (x,) = context.saved_tensors
-        return backward(x, g, *context.settings), None, None
+        return call((x, g), *context.settings), None, None
 
 
 class _LrnBackward(torch.autograd.Function):  # type: ignore[misc]
@@ -141,7 +125,7 @@ class _LrnBackward(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, x: Tensor, g: Tensor, parameters: Parameters, backend: str) -> Tensor:
         context.save_for_backward(x, g)
         context.parameters = parameters
-        return backward(x, g, parameters, backend)
+        return call((x, g), parameters, backend)
 
     @staticmethod
     def backward(context: Any, h: Tensor) -> tuple[Tensor | None, ...]:
@@ -152,7 +136,7 @@ class _LrnBackward(torch.autograd.Function):  # type: ignore[misc]
                 (each if each.requires_grad else each.detach().requires_grad_()).view_as(each)
                 for each in context.saved_tensors
             ]
-            result = composite.backward(inputs[0], inputs[1], context.parameters)
+            result = composite.compute(inputs, context.parameters)
         found = torch.autograd.grad(result, inputs, h, create_graph=keep_graph, allow_unused=True)
         return *found, None, None
 
@@ -182,7 +166,7 @@ def _fake(x: Tensor, *others: Any) -> Tensor:
 
 
 # torch.library.register_autograd would drop forward-mode tangents silently, and refuse torch.func.
-def _autograd(operator: Any, function: Any, composed: Any, *arguments: Any) -> Tensor:
+def _autograd(operator: Any, function: Any, *arguments: Any) -> Tensor:
     tensors, parameters = _split(arguments)
     if (
         internals.below_autograd is None
@@ -191,7 +175,7 @@ def _autograd(operator: Any, function: Any, composed: Any, *arguments: Any) -> T
         # A program that was exported earlier is being converted.
         or (type(tensors[0]) is not Tensor and onnx_export.is_running())
     ):
-        return composed(*tensors, parameters)
+        return composite.compute(tensors, parameters)
     if needs_gradient(tensors):
         return function.apply(*tensors, parameters, "auto")
     with internals.below_autograd():
@@ -209,11 +193,8 @@ def _vmap(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: A
     return result.unflatten(0, stacks[0].shape[:2]), 0
 
 
-for _operator, _function, _composed in (
-    (lrn, _Lrn, composite.forward),
-    (lrn_backward, _LrnBackward, composite.backward),
-):
+for _operator, _function in ((lrn, _Lrn), (lrn_backward, _LrnBackward)):
     _library.impl(_operator, _compute, "CompositeExplicitAutograd")
-    _library.impl(_operator, partial(_autograd, _operator, _function, _composed), "Autograd")
+    _library.impl(_operator, partial(_autograd, _operator, _function), "Autograd")
     torch.library.register_fake(_operator, _fake, lib=_library)
     torch.library.register_vmap(_operator, partial(_vmap, _operator), lib=_library)
