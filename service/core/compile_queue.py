@@ -30,7 +30,7 @@ class CompileQueue:
         # One worker compiles a kernel, and the others then find it in the disk cache.
         # Background work has a lock of its own, so that no request waits behind it.
         with self._workers.lock("background" if background else repr(backend.kernel_key(plan))):
-            backend.compile_while_serving(plan, background)
+            backend.compile(plan, background)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

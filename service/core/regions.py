@@ -273,7 +273,5 @@ class Regions:
         """Pin a region if the budget allows. The GPU then reads it about seven times as fast."""
         pinned = sum(each.size for each in self._all() if each.pinned)
         fits = pinned + region.size <= self._settings.memory_budget_bytes
-        backend = self._backend
-        if backend and fits and isinstance(region, SystemRegion) and backend.pin(region.memory):
-            region.cleanup.callback(backend.unpin, region.memory)
-            region.pinned = True
+        if self._backend and fits and isinstance(region, SystemRegion):
+            region.pinned = region.cleanup.enter_context(self._backend.pinned(region.memory))

@@ -62,13 +62,9 @@ class Backend(ABC):
         """A value that is equal for two plans only if they run the same compiled code."""
         return plan
 
-    def compile(self, plan: Plan) -> None:
-        """Make the plan warm."""
+    def compile(self, plan: Plan, background: bool) -> None:
+        """Make the plan warm, and never hold the GIL long. In the background, no request waits."""
         return
-
-    def compile_while_serving(self, plan: Plan, background: bool) -> None:
-        """`compile`, without holding the GIL for long. In the background, no request waits."""
-        self.compile(plan)
 
     # For a back end with a device.
 
@@ -80,13 +76,9 @@ class Backend(ABC):
         """Bound the device's memory, to a default if `limit` is None. Returns the bound."""
         return None
 
-    def pin(self, memory: memoryview) -> bool:
-        """Page-lock a caller's host memory for the device. Returns whether that was done."""
-        return False
-
-    def unpin(self, memory: memoryview) -> None:
-        """Undo a `pin` that returned True."""
-        return
+    def pinned(self, memory: memoryview) -> AbstractContextManager[bool]:
+        """Page-lock a caller's host memory for the block. It yields whether that was done."""
+        return nullcontext(False)
 
     def import_memory(self, handle: bytes, device_id: int, size: int) -> DeviceMemory:
         """Open an allocation that another process has exported."""

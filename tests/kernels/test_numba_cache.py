@@ -144,7 +144,7 @@ def test_with_no_writable_folder_no_child_compiles_in_vain(folder, monkeypatch):
     unsaved, children = kernel(), []
     monkeypatch.setattr(backend, "passes_for", lambda _: [SimpleNamespace(kernel=unsaved)])
     monkeypatch.setattr(backend, "compile_in_child", lambda *_: children.append(1))
-    backend.NumbaBackend().compile_while_serving(None, background=False)
+    backend.NumbaBackend().compile(None, background=False)
     assert (unsaved(21), children, files(folder)) == (42, [], [])
 
 
@@ -194,7 +194,7 @@ print(out.item())
 @pytest.mark.slow
 def test_another_process_loads_what_this_one_compiled():
     plan = make_plan(Parameters(3), (1, 3, 8, 8), (0, 1, 2, 3), DataType.FLOAT32, False)
-    choose("numba").backend.compile(plan)
+    choose("numba").backend.compile(plan, background=False)
     script = (
         "import pickle, sys; from service.kernels.numba.backend import NumbaBackend\n"
         "backend, plan = NumbaBackend(), pickle.load(sys.stdin.buffer)\n"

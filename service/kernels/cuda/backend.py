@@ -28,7 +28,7 @@ class CudaBackend(Backend):
     name = "cuda"
     on_gpu = True
     slab_elements = 1 << 22
-    pin, unpin = staticmethod(sharing.pin), staticmethod(sharing.unpin)
+    pinned = staticmethod(sharing.pinned)
     import_memory = staticmethod(sharing.ImportedMemory)
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class CudaBackend(Backend):
     def is_warm(self, plan: Plan) -> bool:
         return self._compiled.issuperset(self.kernel_key(plan))
 
-    def compile(self, plan: Plan) -> None:
+    def compile(self, plan: Plan, background: bool) -> None:
         with translated_errors():
             for variant in self.kernel_key(plan):
                 compile_variant(variant)

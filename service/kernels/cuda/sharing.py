@@ -1,8 +1,8 @@
 """Another process's memory on the GPU: its CUDA allocations, and its shared host memory."""
 
 import ctypes
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import cupy
@@ -13,22 +13,20 @@ from service.kernels.cuda import driver
 from service.spec.arrays import Array
 
 
-def pin(memory: memoryview) -> bool:
-    """Page-lock host memory where it lies. Returns whether the driver allowed it."""
+@contextmanager
+def pinned(memory: memoryview) -> Iterator[bool]:
+    """Page-lock host memory where it lies. Yields whether the driver allowed it."""
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     try:
-        runtime.hostRegister(_address(memory), len(memory), 0)
+        runtime.hostRegister(address, len(memory), 0)
     except runtime.CUDARuntimeError:
-        return False
-    return True
-
-
-def unpin(memory: memoryview) -> None:
-    with suppress(runtime.CUDARuntimeError):  # the health check reports a spoiled context
-        runtime.hostUnregister(_address(memory))
-
-
-def _address(memory: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        with suppress(runtime.CUDARuntimeError):  # the health check reports a spoiled context
+            runtime.hostUnregister(address)
 
 
 class ImportedMemory:

@@ -23,14 +23,11 @@ class NumbaBackend(Backend):
     def is_warm(self, plan: Plan) -> bool:
         return all(each.kernel.is_ready for each in passes_for(plan))
 
-    def compile(self, plan: Plan) -> None:
-        for each in passes_for(plan):
-            each.kernel.compile()
-
-    def compile_while_serving(self, plan: Plan, background: bool) -> None:
+    def compile(self, plan: Plan, background: bool) -> None:
         if not all(each.kernel.load() for each in passes_for(plan)) and writable_folder():
             compile_in_child(plan, background)
-        self.compile(plan)
+        for each in passes_for(plan):
+            each.kernel.compile()
 
     def scratch_bytes(self, plan: Plan) -> int:
         if not passes_for(plan):
