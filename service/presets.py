@@ -11,8 +11,8 @@ from .errors import InvalidDescriptorError, safe_repr
 from .spec.layouts import Layout, parse_layout_with_depth
 from .spec.parameters import (
     UINT_MAX,
+    CrossChannelRegion,
     EvenWindow,
-    Region,
     checked,
     finite_float32,
     fitted_to_layout,
@@ -44,7 +44,7 @@ class TensorFlowArguments(Arguments):
 
 class RegionArguments(Arguments, total=False):
     cross_channel: bool
-    cross_channel_region: Region
+    cross_channel_region: CrossChannelRegion
     missing_axis_factor: int
 
 

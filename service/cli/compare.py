@@ -10,7 +10,7 @@ from pathlib import Path
 
 from service.analysis import faults
 from service.analysis.comparison import Case, Comparison, Tolerance
-from service.cli import operation, reports, suites
+from service.cli import reports, suites, workload
 from service.cli.files import unchanged
 from service.cli.outputs import check_output, replacing
 from service.cli.tensor_files import file_of, read_tensor
@@ -22,7 +22,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", help=f"{operation.TENSOR_HELP}; or a folder of test vectors")
+    parser.add_argument("input", help=f"{workload.TENSOR_HELP}; or a folder of test vectors")
     parser.add_argument("output", nargs="?", help="the result to judge")
     parser.add_argument(
         "--output-layout",
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--plot", metavar="FILE", help="draw the errors, as .png, .svg or .pdf")
     suites.add_only_argument(parser)
-    operation.add_arguments(parser)
+    workload.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -55,14 +55,16 @@ def _files(arguments: argparse.Namespace) -> list[Path]:
 def _compare_files(arguments: argparse.Namespace) -> int:
     if arguments.only:
         raise UsageError("--only is for a folder of test vectors, not for one output")
-    job = operation.from_flags(arguments)
-    layout = arguments.output_layout or job.layout
-    described = job.descriptor.output if job.descriptor and not arguments.output_layout else None
-    output = read_tensor(arguments.output, described, from_nchw(job.inputs[0], layout)).nchw(layout)
+    work = workload.from_flags(arguments)
+    layout = arguments.output_layout or work.layout
+    described = work.descriptor.output if work.descriptor and not arguments.output_layout else None
+    output = read_tensor(arguments.output, described, from_nchw(work.inputs[0], layout)).nchw(
+        layout
+    )
     advice = "; --output-layout names another axis order"
-    operation.check_sizes(arguments.output, output, job.inputs[0].shape, "the input", advice)
-    tolerance = Tolerance.of([*job.inputs, output], arguments.rtol, arguments.atol)
-    case = Case(job.inputs, output, job.parameters, tolerance)
+    workload.check_sizes(arguments.output, output, work.inputs[0].shape, "the input", advice)
+    tolerance = Tolerance.of([*work.inputs, output], arguments.rtol, arguments.atol)
+    case = Case(work.inputs, output, work.parameters, tolerance)
 
     files = [each for each in _files(arguments) if each.is_file()]
     with unchanged(files):
@@ -79,7 +81,7 @@ def _compare_files(arguments: argparse.Namespace) -> int:
         return reports.CANNOT_TELL if rivals else 0
     if not arguments.json:
         causes = faults.causes(faults.arithmetic_faults(case), comparison.worst.position)
-        layout = NCHW if job.first.is_raw else job.layout
+        layout = NCHW if work.first.is_raw else work.layout
         print_lines(*reports.explanation(case, comparison, layout, causes))
     return reports.MISMATCH
 
@@ -88,7 +90,7 @@ def _compare_suite(arguments: argparse.Namespace) -> int:
     suite = Path(arguments.input)
     if not suite.is_dir():
         raise UsageError(f"{suite} is no folder of test vectors, so give an input and an output")
-    for name in (*operation.FLAGS, "output_layout"):
+    for name in (*workload.FLAGS, "output_layout"):
         if getattr(arguments, name) is not None:
             raise UsageError(f"--{name.replace('_', '-')} is for one output, not for a folder")
     cases = suites.find_cases(suite, arguments.only)

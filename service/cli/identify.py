@@ -17,7 +17,7 @@ from service.analysis import file_arrays
 from service.analysis.comparison import DEFAULT_RTOL, Tolerance
 from service.analysis.conventions import USUAL_LAYOUTS
 from service.analysis.search import Beliefs, Verdict, identify
-from service.cli import operation, reports
+from service.cli import reports, workload
 from service.cli.descriptor_files import Operator
 from service.cli.files import unchanged
 from service.cli.reports import CANNOT_TELL, MISMATCH
@@ -48,7 +48,7 @@ class _Finding(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", help=f"what went in: {operation.TENSOR_HELP}")
+    parser.add_argument("input", help=f"what went in: {workload.TENSOR_HELP}")
     parser.add_argument("output", help="what came out")
     parser.add_argument(
         "--size",
@@ -110,7 +110,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _read(arguments: argparse.Namespace) -> list[_Pairing]:
-    operator = operation.named_operator(arguments)
+    operator = workload.named_operator(arguments)
     descriptor = operator.descriptor if operator and operator.sized else None
     x = read_tensor(arguments.input, descriptor.input_tensor if descriptor else None)
     sources = _layouts(x, arguments.layout)
@@ -133,7 +133,7 @@ def _fitting_layouts(x: Tensor, layouts: list[Layout], operator: Operator) -> li
     fitting, errors = [], []
     for layout in layouts:
         try:
-            operation.check_against(operator, x, layout)
+            workload.check_against(operator, x, layout)
             fitting.append(layout)
         except InvalidTensorError as error:
             errors.append(error.detail)
@@ -231,7 +231,7 @@ def _strides(tensor: Tensor, layout: Layout) -> tuple[int, ...] | None:
         strides = tuple(step // array.itemsize for step in array.strides)
         return None if array.flags.c_contiguous else strides
     packed = sorted(layout, key=NCHW.index) == list(layout)
-    return None if packed else operation.strides_of(tensor.nchw(layout).shape, layout)
+    return None if packed else workload.strides_of(tensor.nchw(layout).shape, layout)
 
 
 def _compare_advice(arguments: argparse.Namespace) -> str:

@@ -20,7 +20,7 @@ import numpy as np
 from service import kernels
 from service.analysis import blocks, file_arrays
 from service.analysis.progress import with_bar
-from service.cli import operation
+from service.cli import workload
 from service.cli.descriptor_files import check_model_file
 from service.cli.files import parsing, unchanged
 from service.cli.outputs import check_output, replacing
@@ -45,7 +45,7 @@ _MAX_HARMLESS_GAIN = 2.0**23
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", help=operation.TENSOR_HELP)
+    parser.add_argument("input", help=workload.TENSOR_HELP)
     parser.add_argument(
         "-o", "--output", dest="result", metavar="FILE", required=True, help="replaced on success"
     )
@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most threads on the CPU (default LRN_THREADS, OMP_NUM_THREADS or every core)",
     )
-    operation.add_arguments(parser)
+    workload.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -69,7 +69,7 @@ def execute(arguments: argparse.Namespace) -> int:
     sources = [file_of(each) for each in (arguments.input, arguments.gradient) if each]
     _check_output(arguments.result, arguments.descriptor, sources)
     with (
-        _operator(arguments) as operate,
+        _lrn_function(arguments) as operate,
         replacing(arguments.result) as [file],
         unchanged(sources),
     ):
@@ -112,11 +112,11 @@ def _write_result(
     arguments: argparse.Namespace, operate: Callable[..., Array], file: BinaryIO
 ) -> list[str]:
     """Compute into the file. Returns the names of the input types that had to be converted."""
-    job = operation.from_flags(arguments)
-    if job.first.is_raw and Path(arguments.result).suffix.lower() == ".npy":
+    work = workload.from_flags(arguments)
+    if work.first.is_raw and Path(arguments.result).suffix.lower() == ".npy":
         raise UsageError("--output: the result is raw bytes like the input, so do not name it .npy")
-    inputs = list(zip((arguments.input, arguments.gradient), job.inputs, strict=False))
-    dtype = _working_type(job.inputs[0])
+    inputs = list(zip((arguments.input, arguments.gradient), work.inputs, strict=False))
+    dtype = _working_type(work.inputs[0])
     for name, array in inputs:
         if _working_type(array) != dtype:
             raise InvalidTensorError(
@@ -125,19 +125,19 @@ def _write_result(
         target = Path(arguments.result)
         if array.itemsize > dtype.itemsize and target.exists() and target.samefile(file_of(name)):
             raise UsageError(f"--output: a float32 result would replace the float64 input {name}")
-    out = _output_array(file, job, dtype)
+    out = _output_array(file, work, dtype)
     elements = _BLOCK_BYTES // dtype.itemsize
-    if any(memory_order(each) != memory_order(out) for each in job.inputs):
+    if any(memory_order(each) != memory_order(out) for each in work.inputs):
         elements *= _TRANSPOSING_FACTOR
-    parts = blocks.cut(out, job.parameters, len(inputs) > 1, elements, job.inputs)
+    parts = blocks.cut(out, work.parameters, len(inputs) > 1, elements, work.inputs)
     for block in with_bar(parts, "block"):
-        arrays = [_read(name, each[block.box], dtype, job.parameters) for name, each in inputs]
-        result = operate(*arrays, **job.parameters._asdict())
+        arrays = [_read(name, each[block.box], dtype, work.parameters) for name, each in inputs]
+        result = operate(*arrays, **work.parameters._asdict())
         file_arrays.write(out[block.core], result[block.core_in_box])
         del arrays, result  # before the next block is read
-    for array in (out, *job.inputs):  # Windows cannot replace a file that is mapped
+    for array in (out, *work.inputs):  # Windows cannot replace a file that is mapped
         file_arrays.close(array)
-    return sorted({each.dtype.name for each in job.inputs} - {dtype.name})
+    return sorted({each.dtype.name for each in work.inputs} - {dtype.name})
 
 
 def _working_type(array: Array) -> np.dtype[Any]:
@@ -163,15 +163,15 @@ def _magnifies(parameters: Parameters) -> bool:
     return -parameters.beta * math.log(parameters.bias) > math.log(_MAX_HARMLESS_GAIN)
 
 
-def _output_array(file: BinaryIO, job: operation.Workload, dtype: np.dtype[Any]) -> Array:
+def _output_array(file: BinaryIO, work: workload.Workload, dtype: np.dtype[Any]) -> Array:
     """Give the file its length and any header, and return its elements as an N, C, H, W view."""
-    if job.first.is_raw and job.descriptor:
-        return job.descriptor.output.view(_allocate(file, job.descriptor.output.length))
-    x = job.first.array
+    if work.first.is_raw and work.descriptor:
+        return work.descriptor.output.view(_allocate(file, work.descriptor.output.length))
+    x = work.first.array
     header = npy.write_header(dtype, x.shape)
     file.write(header)
     memory = _allocate(file, len(header) + x.size * dtype.itemsize)
-    return as_nchw(np.ndarray(x.shape, dtype, memory, len(header)), job.layout)
+    return as_nchw(np.ndarray(x.shape, dtype, memory, len(header)), work.layout)
 
 
 def _allocate(file: BinaryIO, size: int) -> file_arrays.MappedFile:
@@ -182,7 +182,7 @@ def _allocate(file: BinaryIO, size: int) -> file_arrays.MappedFile:
 
 
 @contextmanager
-def _operator(arguments: argparse.Namespace) -> Iterator[Callable[..., Array]]:
+def _lrn_function(arguments: argparse.Namespace) -> Iterator[Callable[..., Array]]:
     """Yield `lrn` or `lrn_grad`, of this process or of the server."""
     name = "lrn_grad" if arguments.gradient else "lrn"
     if arguments.url is None:

@@ -12,7 +12,7 @@ from service.analysis import diagnosis, faults
 from service.analysis.comparison import Case, Comparison, Tolerance
 from service.analysis.diagnosis import Evidence
 from service.analysis.suite import DESCRIPTOR_FILE, OUTPUT_FILES
-from service.cli import operation, reports
+from service.cli import reports, workload
 from service.cli.descriptor_files import read_operator
 from service.cli.files import mapped
 from service.cli.tensor_files import read_tensor
@@ -122,11 +122,11 @@ def _judge_case(folder: Path, arguments: argparse.Namespace) -> Judgement:
     for path in paths:
         path.stat()  # a path that is missing would be read as FILE:NAME, which can lead elsewhere
     x, *gradient = map(str, paths)
-    job = operation.from_files(x, next(iter(gradient), None), descriptor.parameters, NCHW, operator)
-    traits = diagnosis.traits(descriptor, job.inputs[0])
+    work = workload.from_files(x, next(iter(gradient), None), descriptor.parameters, NCHW, operator)
+    traits = diagnosis.traits(descriptor, work.inputs[0])
     # An output that was saved in a coarser type must not earn that type's tolerance.
-    tolerance = Tolerance.of(job.inputs, arguments.rtol, arguments.atol)
-    case = Case(job.inputs, job.inputs[0], descriptor.parameters, tolerance)
+    tolerance = Tolerance.of(work.inputs, arguments.rtol, arguments.atol)
+    case = Case(work.inputs, work.inputs[0], descriptor.parameters, tolerance)
     case.check_range()
 
     outcome = Judgement("missing", {"error": f"it has no {_ANY_OUTPUT}"}, [])
@@ -143,7 +143,7 @@ def _judge_output(
     try:
         output = read_tensor(str(path), descriptor.output, x)
         case = case._replace(output=output.nchw(NCHW))
-        operation.check_sizes(str(path), case.output, x.shape, "the input")
+        workload.check_sizes(str(path), case.output, x.shape, "the input")
     except (LrnError, OSError) as error:
         causes = []
         # A kernel that ignores strides may write a packed tensor, which is too short.

@@ -30,7 +30,7 @@ _NUMBERS_EXPANSION = 48
 _MAX_INLINE_BYTES = 8 << 10
 
 
-class Body(Protocol):
+class BodySource(Protocol):
     """Where a request's bytes come from."""
 
     @property
@@ -60,7 +60,7 @@ def _with_overhead(size: float) -> int:
 class LrnRequest:
     """Holds a request's memory and times its stages. Close it when the reply has been sent."""
 
-    def __init__(self, engine: Engine, body: Body) -> None:
+    def __init__(self, engine: Engine, body: BodySource) -> None:
         engine.check_alive()
         self.engine, self._body = engine, body
         self._reservation = Reservation(engine.admission)

@@ -17,9 +17,9 @@ from .fields import respelled, validated
 from .hints import folded
 from .parameters import (
     UINT_MAX,
+    CrossChannelRegion,
     EvenWindow,
     Parameters,
-    Region,
     check_region,
     checked,
     finite_float32,
@@ -61,9 +61,9 @@ class Descriptor(DirectMLModel):
     even_window: Annotated[EvenWindow, BeforeValidator(one_of(EvenWindow))] = _optional(
         "even_window", "Where an even window's extra element goes."
     )
-    cross_channel_region: Annotated[Region, BeforeValidator(one_of(Region))] = _optional(
-        "cross_channel_region", "VOLUME sums a cube over channels, height and width."
-    )
+    cross_channel_region: Annotated[
+        CrossChannelRegion, BeforeValidator(one_of(CrossChannelRegion))
+    ] = _optional("cross_channel_region", "VOLUME sums a cube over channels, height and width.")
 
     @model_validator(mode="before")
     @classmethod

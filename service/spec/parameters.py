@@ -16,7 +16,7 @@ UINT_MAX = 2**32 - 1
 FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that float32 rounds to infinity
 
 EvenWindow = Literal["AHEAD", "BEHIND"]
-Region = Literal["CHANNELS", "VOLUME"]
+CrossChannelRegion = Literal["CHANNELS", "VOLUME"]
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Options(TypedDict, total=False):
     bias: float
     cross_channel: bool
     even_window: EvenWindow
-    cross_channel_region: Region
+    cross_channel_region: CrossChannelRegion
     layout: Layout
     missing_axis_factor: int  # from `presets.onednn`; see `fitted_to_layout`
 
@@ -46,7 +46,7 @@ class Parameters(NamedTuple):
     bias: float = 1.0
     cross_channel: bool = True
     even_window: EvenWindow = "AHEAD"
-    cross_channel_region: Region = "CHANNELS"
+    cross_channel_region: CrossChannelRegion = "CHANNELS"
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -126,7 +126,7 @@ def one_of(choices: Any, prefix: str = "") -> Callable[[Any], Any]:
     return rule
 
 
-def check_region(cross_channel: bool, region: Region) -> None:
+def check_region(cross_channel: bool, region: CrossChannelRegion) -> None:
     if region == "VOLUME" and not cross_channel:
         raise ValueError("CrossChannelRegion VOLUME needs CrossChannel true, found false")
 
@@ -145,7 +145,7 @@ OPTION_RULES: dict[str, Callable[[Any], Any]] = {
     "bias": finite_float32,
     "cross_channel": parse_bool,
     "even_window": one_of(EvenWindow),
-    "cross_channel_region": one_of(Region),
+    "cross_channel_region": one_of(CrossChannelRegion),
     "layout": parse_layout_with_depth,
 }
 _ARGUMENTS = ("local_size", *OPTION_RULES)
