@@ -179,8 +179,10 @@ def _layer(entry: dict[str, Any]) -> Operator:
     return Operator(descriptor, details, sized=False, channels=channels)
 
 
-def check_model_file(path: Path, suffix: str) -> None:
-    """Refuse a pipe or a device, a PyTorch file, and a file too large for its format."""
+@contextmanager
+def reading_model(path: Path, suffix: str = ".onnx") -> Iterator[None]:
+    """Check a model's file before the block reads it, and turn a parser's error into one line."""
+    framework, limit = _MODEL_FORMATS[suffix]
     size = regular_file_size(path)
     with path.open("rb") as file:
         if file.read(4).startswith((b"PK\x03\x04", b"\x80")):  # a zip archive, or a pickle
@@ -188,16 +190,25 @@ def check_model_file(path: Path, suffix: str) -> None:
                 f"{path}: expected an ONNX or Caffe model, found an archive or a pickle; "
                 "export a PyTorch model to ONNX first"
             )
-    check_limit(path, size, _MODEL_FORMATS[suffix][1])
+    check_limit(path, size, limit)
+    with parsing(path, "a .onnx model" if framework == "onnx" else "a Caffe model"):
+        yield
+
+
+def weights_files(model: Path) -> list[Path]:
+    """The other files that hold a model's weights. Only an ONNX model names them."""
+    if model.suffix.lower() != ".onnx":
+        return []
+    from service.analysis.models import graphs, weights
+
+    with reading_model(model):
+        return list(weights.Weights(graphs.load(model), model).files)
 
 
 def _model_layers(path: Path) -> dict[str, Any]:
-    suffix = path.suffix.lower()
-    check_model_file(path, suffix)
-    framework = _MODEL_FORMATS[suffix][0]
-    reader = import_module(f"service.analysis.models.{framework}")
-    with parsing(path, "a .onnx model" if framework == "onnx" else "a Caffe model"):
-        layers: list[Layer] = list(reader.layers(path))
+    framework, _ = _MODEL_FORMATS[suffix := path.suffix.lower()]
+    with reading_model(path, suffix):
+        layers = list(import_module(f"service.analysis.models.{framework}").layers(path))
     entries: dict[str, Any] = {}
     for name, layer in zip(distinct_names([each.name for each in layers]), layers, strict=True):
         with naming(f"{path}: layer {safe_repr(name)}"):

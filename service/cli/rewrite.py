@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from service.cli.descriptor_files import check_model_file, chosen
-from service.cli.files import parsing
+from service.cli.descriptor_files import chosen, reading_model, weights_files
 from service.cli.outputs import check_output, replacing
 from service.cli.terminal import UsageError, print_json, print_lines
+from service.errors import LrnError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +36,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not output.lower().endswith(".onnx"):
         raise UsageError(f"--output: the result is an ONNX model, so name it .onnx, not {output!r}")
     in_place = check_output(output) == path.resolve()
-    check_model_file(path, ".onnx")
-    with parsing(path, "a .onnx model"):
+    with reading_model(path):
         model = graphs.load(path)
         (given := weights.Weights(model, path)).check()
         reader = graphs.Reader(model, path.parent)
@@ -54,17 +53,11 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _weights_path(output: str) -> str:
     """Where the output's weights go. A file there is replaced only along with its own model."""
-    from service.analysis.models import graphs, weights
-
-    path, own = Path(f"{output}.data"), {}
-    if path.exists():
-        with suppress(Exception):
-            own = weights.Weights(graphs.load(Path(output)), Path(output)).files
-        if path.resolve() not in own:
-            raise UsageError(
-                f"--output: its weights would replace {path}, which may be another model's"
-            )
-    return str(path)
+    path = Path(f"{output}.data")
+    with suppress(LrnError, OSError):
+        if not path.exists() or path.resolve() in weights_files(Path(output)):
+            return str(path)
+    raise UsageError(f"--output: its weights would replace {path}, which may be another model's")
 
 
 def _print(outcomes: dict[str, Any], arguments: argparse.Namespace) -> None:

@@ -21,8 +21,8 @@ from service import kernels
 from service.analysis import blocks, file_arrays
 from service.analysis.progress import with_bar
 from service.cli import workload
-from service.cli.descriptor_files import check_model_file
-from service.cli.files import parsing, unchanged
+from service.cli.descriptor_files import weights_files
+from service.cli.files import unchanged
 from service.cli.outputs import check_output, replacing
 from service.cli.tensor_files import READERS, file_of
 from service.cli.terminal import UsageError, argparse_type, print_lines
@@ -90,22 +90,13 @@ def _check_output(name: str, descriptor: Path | None, sources: list[Path]) -> No
             )
     if not target.exists():
         return
-    archives = [each for each in sources if each.suffix.lower() in READERS]
-    check_output(name, archives + (_model_files(descriptor) if descriptor else []))
+    keep = [each for each in sources if each.suffix.lower() in READERS]
+    if descriptor:
+        keep += [descriptor, *weights_files(descriptor)]
+    check_output(name, keep)
     with suppress(PermissionError), target.open("rb") as file:
         if file.read(4) in _CHECKPOINT_STARTS:
             raise UsageError(f"--output: {name} is an archive or a checkpoint, not a tensor")
-
-
-def _model_files(model: Path) -> list[Path]:
-    """The file that --descriptor names, and any files that hold its weights."""
-    if model.suffix.lower() != ".onnx":
-        return [model]
-    from service.analysis.models import graphs, weights
-
-    check_model_file(model, ".onnx")
-    with parsing(model, "a .onnx model"):
-        return [model, *weights.Weights(graphs.load(model), model).files]
 
 
 def _write_result(
