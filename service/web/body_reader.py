@@ -11,7 +11,7 @@ from service.errors import (
     safe_repr,
 )
 from service.spec import jsontext
-from service.web.transfer import SHORT_BODY_BYTES, ClientGoneError, Connection, Transfer
+from service.web.transfer import SHORT_BODY_BYTES, ClientGoneError, Transfer
 
 _NOTHING = memoryview(b"")
 _INFLATED_PIECE = 1 << 17
@@ -105,20 +105,16 @@ class BodyReader:
             elif self._ended:
                 break
             elif connection and not (self._inflater or connection.can_receive):
-                filled += await self._fill_directly(connection, target[filled:])
+                connection.divert(target[filled:])
+                try:
+                    self._pending = memoryview(await self._receive())
+                finally:
+                    count = connection.end_diversion()
+                self._count(count + len(self._pending))
+                filled += count
             else:
                 await self._gather(1)
         return filled
-
-    async def _fill_directly(self, connection: Connection, target: memoryview) -> int:
-        """Let the connection read the socket straight into `target`."""
-        connection.divert(target)
-        try:
-            self._pending = memoryview(await self._receive())
-        finally:
-            count = connection.end_diversion()
-        self._count(count + len(self._pending))
-        return count
 
     async def _receive(self) -> bytes:
         """The next bytes as they came from the client. There may be none."""

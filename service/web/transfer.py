@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from starlette.types import Message, Receive, Scope, Send
 
@@ -12,36 +12,16 @@ from service.core.request import LrnRequest
 from service.errors import UploadTimeoutError
 from service.web.request_log import RequestLog
 
+if TYPE_CHECKING:
+    from service.web.connections.uvicorn_protocol import Connection
+
 T = TypeVar("T")
 
+# The ASGI extension that `lrn serve` offers. Under other servers the app does without it.
 CONNECTION_EXTENSION = "lrn.connection"
 TRANSFER_KEY = "lrn.transfer"  # in the scope, while the app runs
 # A body up to this long is read before its request is admitted.
 SHORT_BODY_BYTES = 64 << 10
-
-
-class Connection(Protocol):
-    """The ASGI extension that `lrn serve` offers. Under other servers the app does without it."""
-
-    lost: bool
-    refused: bool  # the connection has answered and counted this request itself
-    body_bytes: int  # received so far, of this request
-
-    @property
-    def can_receive(self) -> bool:
-        """Whether `receive` would return at once."""
-
-    @property
-    def can_send(self) -> bool:
-        """Whether `send` would return at once."""
-
-    def divert(self, target: memoryview) -> None:
-        """Read the body from the socket straight into `target`. `receive` returns on progress."""
-
-    def end_diversion(self) -> int:
-        """Returns how many bytes went into the target."""
-
-    def hang_up(self) -> None: ...
 
 
 class ClientGoneError(Exception):

@@ -42,33 +42,33 @@ _read_buffer = memoryview(bytearray(256 << 10))  # shared: each read is copied o
 
 
 class BufferedHttpProtocol(asyncio.BufferedProtocol):
-    """Forwards every call to a `_Connection`.
+    """Forwards every call to a `Connection`.
 
     uvloop lets a protocol choose its read buffer only if it is no `asyncio.Protocol`, which
     uvicorn's class is.
     """
 
     def __init__(self, limits: ConnectionLimits, log: RequestLog, **uvicorn_arguments: Any) -> None:
-        connection = _Connection(limits, log, **uvicorn_arguments)
+        connection = Connection(limits, log, **uvicorn_arguments)
         for base in (asyncio.BaseProtocol, asyncio.BufferedProtocol):
             for name in vars(base):
                 if not name.startswith("_"):
                     setattr(self, name, getattr(connection, name))
 
 
-class _Connection(HttpToolsProtocol):
-    """One client's connection. The app sees it as a `transfer.Connection`."""
+class Connection(HttpToolsProtocol):
+    """One client's connection. The app uses what stands under "For the app"."""
 
     def __init__(self, limits: ConnectionLimits, log: RequestLog, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._limits, self._settings, self._log = limits, limits.settings, log
-        self.lost = self.refused = self._in_headers = self._reading_into_target = False
+        self._in_headers = self._reading_into_target = False
         # Both last until the app has finished its reply.
         self._answering = self._has_whole_request = False
         self._timer: asyncio.TimerHandle | None = None
         self._unparsed = b""
         self._framing_bytes = 0  # parsed since the last byte of a body
-        self._header_bytes = self.body_bytes = 0
+        self._header_bytes = 0
         self._body_left = 0  # of a body with a Content-Length, which bypasses the parser
         self._target, self._filled, self._report_at = _NO_TARGET, 0, 0.0
 
@@ -234,23 +234,31 @@ class _Connection(HttpToolsProtocol):
 
     # For the app
 
+    lost = False
+    refused = False  # whether this object has answered and counted the request itself
+    body_bytes = 0  # received so far, of this request
+
     @cached_property
     def peer_user(self) -> int | None:
         return None if self.lost else user_of_socket(self.transport.get_extra_info("socket"))
 
     @property
     def can_receive(self) -> bool:
+        """Whether ASGI's `receive` would return at once."""
         return self.lost or self.cycle.message_event.is_set()
 
     @property
     def can_send(self) -> bool:
+        """Whether ASGI's `send` would return at once."""
         return not self.flow.write_paused
 
     def divert(self, target: memoryview) -> None:
+        """Read the body from the socket straight into `target`. `receive` returns on progress."""
         self._target, self._filled = target, 0
         self._report_at = time.monotonic() + _PROGRESS_SECONDS
 
     def end_diversion(self) -> int:
+        """Returns how many bytes went into the target."""
         filled, self._target, self._filled = self._filled, _NO_TARGET, 0
         return filled
 
