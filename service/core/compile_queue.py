@@ -1,13 +1,24 @@
-"""Compiles kernels side by side, without holding up requests."""
+"""Compiles the server's kernels without holding up requests, and the common ones ahead of them."""
 
+import logging
 import threading
-from collections.abc import Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from itertools import product
+
+from tqdm import tqdm
 
 from service.core.workers import WorkerGroup
+from service.kernels import registry
 from service.kernels.backend import Backend
-from service.kernels.plan import Plan
+from service.kernels.plan import Plan, make_plan
 from service.machine import usable_cores
+from service.spec.data_types import DIRECTML_TYPES, DataType
+from service.spec.parameters import Parameters
+
+_logger = logging.getLogger("lrn")
+# tqdm's own lock is a multiprocessing semaphore, which a worker's exit would report as leaked.
+tqdm.set_lock(threading.RLock())
 
 
 class CompileQueue:
@@ -32,5 +43,35 @@ class CompileQueue:
         with self._workers.lock("background" if background else repr(backend.kernel_key(plan))):
             backend.compile(plan, background)
 
+    def choose_warm(self, name: str, candidates: Iterable[str]) -> registry.Choice:
+        """Choose a back end, compile its FLOAT32 forward kernels, and log those passed over."""
+        choice = registry.choose(name, candidates, self._compile_first)
+        for passed, reason in choice.passed_over.items():
+            level = logging.INFO if registry.lacks_device(passed) else logging.WARNING
+            _logger.log(level, "passed over the %s back end: %s", passed, reason)
+        return choice
+
+    def _compile_first(self, backend: Backend) -> None:
+        plans = [plan for plan in _plans(DataType.FLOAT32, False) if not backend.is_warm(plan)]
+        futures = {self.submit(backend, plan) for plan in plans}
+        finished = as_completed(futures)
+        # The bar shows only on a terminal, and only when the kernels are not in the cache.
+        list(tqdm(finished, "compiling", len(futures), leave=False, disable=None, delay=1))
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def later_plans() -> Iterator[Plan]:
+    """What is compiled once the server is ready: FLOAT16 and the gradients."""
+    for gradient, data_type in product((False, True), DIRECTML_TYPES):
+        yield from _plans(data_type, gradient)
+
+
+def _plans(data_type: DataType, gradient: bool) -> Iterator[Plan]:
+    """Sizes 3 and 5, across and within channels, in both layouts, on odd and even planes."""
+    for side, size, across, order in product(
+        (12, 7, 13, 27, 55), (3, 5), (True, False), ((0, 1, 2, 3), (0, 2, 3, 1))
+    ):
+        shape = tuple((1, 96, side, side)[axis] for axis in order)
+        yield make_plan(Parameters(size, cross_channel=across), shape, order, data_type, gradient)

@@ -13,10 +13,9 @@ from itertools import product
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from service.core import warmup
 from service.core.admission import Admission
 from service.core.buffers import BufferPool
-from service.core.compile_queue import CompileQueue
+from service.core.compile_queue import CompileQueue, later_plans
 from service.core.jobs import Job, make_job
 from service.core.metrics import Metrics
 from service.core.regions import Region, Regions, SharedTensor
@@ -80,7 +79,7 @@ class Engine:
     def warm_up(self) -> None:
         """Choose the back end and compile its common kernels. It blocks for seconds."""
         name = self.settings.backend
-        backend, self.passed_over = warmup.choose_warm(name, registry.BACKENDS, self.compiler)
+        backend, self.passed_over = self.compiler.choose_warm(name, registry.BACKENDS)
         if limit := backend.limit_memory(self.settings.gpu_memory_bytes):
             total = self.workers.agree("gpu", limit)
             self.gpu_memory_bytes = backend.limit_memory(max(total // self.workers.size, 1))
@@ -156,9 +155,8 @@ class Engine:
         if not self.warm:
             self.warm_up()
         if self.small_backend is not self.backend:
-            cpu = warmup.choose_warm("auto", registry.CPU_BACKENDS, self.compiler)
-            self.small_backend = cpu.backend
-        for plan, backend in product(warmup.later_plans(), {self.backend, self.small_backend}):
+            self.small_backend = self.compiler.choose_warm("auto", registry.CPU_BACKENDS).backend
+        for plan, backend in product(later_plans(), {self.backend, self.small_backend}):
             if not (self._closed or backend.is_warm(plan)):
                 with suppress(Exception):  # a request that needs this kernel will report it
                     self.compiler.compile(backend, plan, background=True)
