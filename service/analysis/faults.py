@@ -59,14 +59,11 @@ def convention_causes(case: Case, suspect: Sequence[int]) -> list[str]:
     """
     given = case.parameters
     size, even = given.local_size, 1 - given.local_size % 2
+    behind, shorter = given._replace(even_window="BEHIND"), given._replace(local_size=size - even)
     windows = {
         "": given,
-        "an even window's extra element behind, as in PyTorch": given._replace(
-            even_window="BEHIND" if even else given.even_window
-        ),
-        "an even window that is one shorter, as in OpenVINO": given._replace(
-            local_size=size - even
-        ),
+        "an even window's extra element behind, as in PyTorch": behind if even else given,
+        "an even window that is one shorter, as in OpenVINO": shorter,
         "an even window that is one longer": given._replace(local_size=size + even),
         "LocalSize taken as a radius, as in TensorFlow": given._replace(local_size=2 * size + 1),
     }
@@ -81,15 +78,14 @@ def convention_causes(case: Case, suspect: Sequence[int]) -> list[str]:
     found = []
     for (window, changed), (region, across) in product(windows.items(), regions.items()):
         length = changed.local_size
+        elements = length if across else length**2
         divisors = {
             "": size,
-            "Alpha divided by the number of elements in a window, as in Caffe": length
-            ** (2 - across),
+            "Alpha divided by the number of elements in a window, as in Caffe": elements,
             "Alpha left undivided": 1,
         }
         for division, divisor in divisors.items():
-            if is_right(
-                changed._replace(alpha=given.alpha * length / divisor, cross_channel=across)
-            ):
+            alpha = given.alpha * length / divisor
+            if is_right(changed._replace(alpha=alpha, cross_channel=across)):
                 found.append([each for each in (window, region, division) if each])
     return ["; with ".join(changes) for changes in sorted(found, key=len)]

@@ -12,7 +12,7 @@ import rapidjson
 
 from service import presets
 from service.analysis.models import Layer, distinct_names
-from service.cli.files import check_limit, parsing, regular_file_size
+from service.cli.files import check_limit, mapped, parsing
 from service.errors import InvalidDescriptorError, LimitExceededError, LrnError, safe_repr
 from service.spec import jsontext
 from service.spec.data_types import DIRECTML_TYPES
@@ -183,14 +183,12 @@ def _layer(entry: dict[str, Any]) -> Operator:
 def reading_model(path: Path, suffix: str = ".onnx") -> Iterator[None]:
     """Check a model's file before the block reads it, and turn a parser's error into one line."""
     framework, limit = _MODEL_FORMATS[suffix]
-    size = regular_file_size(path)
-    with path.open("rb") as file:
-        if file.read(4).startswith((b"PK\x03\x04", b"\x80")):  # a zip archive, or a pickle
-            raise InvalidDescriptorError(
-                f"{path}: expected an ONNX or Caffe model, found an archive or a pickle; "
-                "export a PyTorch model to ONNX first"
-            )
-    check_limit(path, size, limit)
+    if mapped(path).head(4).startswith((b"PK\x03\x04", b"\x80")):  # a zip archive, or a pickle
+        raise InvalidDescriptorError(
+            f"{path}: expected an ONNX or Caffe model, found an archive or a pickle; "
+            "export a PyTorch model to ONNX first"
+        )
+    check_limit(path, path.stat().st_size, limit)
     with parsing(path, "a .onnx model" if framework == "onnx" else "a Caffe model"):
         yield
 

@@ -11,26 +11,19 @@ from service.analysis.file_arrays import MappedFile, changed
 from service.errors import InvalidTensorError, LimitExceededError, LrnError, MalformedRequestError
 
 
-def regular_file_size(path: Path) -> int:
-    """The file's size. Refuses an empty file, and a stream, which could block for ever."""
+def mapped(path: Path) -> MappedFile:
+    """Map a file for reading. Refuses an empty file, and a stream, which could block for ever."""
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise InvalidTensorError(f"{path}: expected a regular file, found a pipe or a device")
     with path.open("rb") as file:
-        if not (size := os.fstat(file.fileno()).st_size):
+        if not os.fstat(file.fileno()).st_size:
             raise InvalidTensorError(f"{path}: the file is empty")
-    return size
+        return MappedFile(file, path)
 
 
 def check_limit(name: object, size: int, limit: int, advice: str = "") -> None:
     if size > limit:
         raise LimitExceededError(f"{name}: expected at most {limit} bytes, found {size}{advice}")
-
-
-def mapped(path: Path) -> MappedFile:
-    """Map a regular file for reading."""
-    regular_file_size(path)
-    with path.open("rb") as file:
-        return MappedFile(file, path)
 
 
 @contextmanager

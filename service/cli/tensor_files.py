@@ -17,7 +17,7 @@ import numpy as np
 
 from service.analysis import file_arrays
 from service.analysis.file_arrays import MappedFile
-from service.cli.files import check_limit, mapped, parsing, regular_file_size
+from service.cli.files import check_limit, mapped, parsing
 from service.errors import InvalidTensorError, LimitExceededError, MalformedRequestError, safe_repr
 from service.spec.arrays import Array, host_view
 from service.spec.data_types import DataType
@@ -195,7 +195,7 @@ def _npz(path: Path, member: str | None) -> Array:
 
 
 def _pytorch(path: Path, member: str | None) -> Array:
-    size = regular_file_size(path)
+    size = path.stat().st_size
     if mapped(path).head(2) == b"PK":
         with zipfile.ZipFile(path) as archive:
             size = sum(each.file_size for each in _zip_entries(archive))
@@ -224,7 +224,7 @@ def _safetensors(path: Path, member: str | None) -> Array:
 
 
 def _onnx(path: Path, member: str | None) -> Array:
-    _check_size(path, regular_file_size(path))
+    _check_size(path, path.stat().st_size)
     import onnx
 
     tensor = onnx.load_tensor(path, format="protobuf")

@@ -175,19 +175,14 @@ async def _read_inputs(
     tensor = job.descriptor.input_tensor
     texts, raw_names = [], []
     for each in request.inputs:
-        if each.name in job.shared:
-            size = each.parameters and each.parameters.shared_memory_byte_size
-            if size != tensor.length:
+        shared = each.name in job.shared
+        if shared or each.binary_size is not None:
+            field = "shared_memory_byte_size" if shared else "binary_data_size"
+            if (size := getattr(each.parameters, field)) != tensor.length:
                 raise InvalidTensorError(
-                    f"{each.name}: expected shared_memory_byte_size {tensor.length}, found {size}"
+                    f"{each.name}: expected {field} {tensor.length}, found {size}"
                 )
-        elif each.binary_size is not None:
-            if each.binary_size != tensor.length:
-                raise InvalidTensorError(
-                    f"{each.name}: expected binary_data_size {tensor.length}, "
-                    f"found {safe_repr(each.binary_size)}"
-                )
-            raw_names.append(each.name)
+            raw_names += [] if shared else [each.name]
         elif (text := parts.tensor(each.name, each.data)).is_string:
             raise MalformedRequestError(f"{each.name}: expected an array as data, found a string")
         else:
