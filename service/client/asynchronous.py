@@ -12,9 +12,9 @@ import httpx
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..spec.arrays import Array, ArrayT
+from ..spec.arrays import Array
 from ..spec.parameters import Options
-from .base import ALL_BUSY, BaseClient, Work
+from .base import ALL_BUSY, ArrayT, BaseClient, Work
 from .batch import Batch, Progress
 from .call import Attempt, Call
 from .connections import Pool

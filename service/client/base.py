@@ -19,7 +19,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
-from typing import Any, Generic, Self
+from typing import Any, Generic, Self, TypeVar
 
 import httpx
 from numpy.typing import NDArray
@@ -42,6 +42,7 @@ from .endpoint import Endpoint, Http
 from .messages import Message, Registration
 from .shared import SdkRegion, SharedArrays
 
+ArrayT = TypeVar("ArrayT")
 Work = Callable[[Call], Awaitable[None]]
 
 ALL_BUSY = "every connection of this client stayed in use"

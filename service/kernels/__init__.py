@@ -1,24 +1,45 @@
 """Local Response Normalization in process. The server runs the same kernels."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from service.kernels import in_process, pytorch
 from service.kernels.registry import BackendName
-from service.spec.arrays import Array, ArrayT
+from service.spec.arrays import Array
 from service.spec.parameters import Options, from_arguments_cached
 
 __all__ = ["lrn", "lrn_grad"]
 
 
+class _Tensor(Protocol):  # a PyTorch tensor, with no import of PyTorch
+    def data_ptr(self) -> int: ...
+
+
+class _Strided(Protocol):  # a NumPy or CuPy array
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+
+
+class _Keywords(Options, total=False):
+    backend: BackendName
+    out: Array | None
+
+
+_Same = TypeVar("_Same", bound=_Tensor | _Strided)  # other inputs give a NumPy or CuPy array
+
+
+@overload
+def lrn(x: _Same, local_size: int, **keywords: Unpack[_Keywords]) -> _Same: ...
+@overload
+def lrn(x: Array, local_size: int, **keywords: Unpack[_Keywords]) -> Array: ...
 def lrn(
-    x: ArrayT,
+    x: Array,
     local_size: int,
     *,
     backend: BackendName = "auto",
     out: Array | None = None,
     **options: Unpack[Options],
-) -> ArrayT:
+) -> Array:
     """Return x / (bias + alpha / local_size * sum of x^2 over the local region) ** beta.
 
     `x` is a float32, float16 or bfloat16 NumPy array, CuPy array or PyTorch tensor with any
@@ -32,19 +53,22 @@ def lrn(
     >>> lrn(np.float32([1, 2, 3]), 3, alpha=3, beta=1, layout="C").round(3)
     array([0.167, 0.133, 0.214], dtype=float32)
     """
-    result: ArrayT = _call([x], out, backend, local_size, options)
-    return result
+    return _call([x], out, backend, local_size, options)
 
 
+@overload
+def lrn_grad(x: _Same, g: Array, local_size: int, **keywords: Unpack[_Keywords]) -> _Same: ...
+@overload
+def lrn_grad(x: Array, g: Array, local_size: int, **keywords: Unpack[_Keywords]) -> Array: ...
 def lrn_grad(
-    x: ArrayT,
+    x: Array,
     g: Array,
     local_size: int,
     *,
     backend: BackendName = "auto",
     out: Array | None = None,
     **options: Unpack[Options],
-) -> ArrayT:
+) -> Array:
     """Return the gradient with respect to `x`, given the gradient `g` of `lrn`'s result.
 
     `g` has the type and shape of `x`. The other arguments are those of `lrn`.
@@ -52,8 +76,7 @@ def lrn_grad(
     >>> lrn_grad(np.float32([2]), np.float32([1]), 1, alpha=1, beta=1, layout="C").round(3)
     array([-0.12], dtype=float32)
     """
-    result: ArrayT = _call([x, g], out, backend, local_size, options)
-    return result
+    return _call([x, g], out, backend, local_size, options)
 
 
 def _call(
@@ -63,7 +86,7 @@ def _call(
     local_size: int,
     options: Mapping[str, Any],
 ) -> Array:
-    if pytorch.is_loaded():
+    if hasattr(inputs[0], "__torch_function__") or pytorch.is_loaded():
         import torch
 
         # torch.compile follows NumPy code too.

@@ -4,7 +4,7 @@ import mmap
 import sys
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from .layouts import Layout, as_nchw, check_shape, depth_merges, depth_of, from_
 
 # A NumPy or CuPy array, or at the public surface a PyTorch tensor. They share no static type.
 Array: TypeAlias = Any
-ArrayT = TypeVar("ArrayT")  # a public call returns the kind of array that it was given
 
 INPUT_NAMES = ("input", "input_gradient")
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory

@@ -19,6 +19,7 @@ async def use(x: NDArray[np.float16], client: Client, awaited: AsyncClient) -> N
     assert_type(await awaited.lrn(x, 5, out=x), NDArray[np.float16])
     assert_type(kernels.lrn(x, 5, backend="numpy"), NDArray[np.float16])
     assert_type(kernels.lrn_grad(x, x, **presets.caffe(3)), NDArray[np.float16])
+    assert_type(kernels.lrn([1.0, 2.0], 5, layout="C"), Any)
     assert_type(client.shared_array(4), NDArray[Any])
 """
 

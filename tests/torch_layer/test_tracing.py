@@ -170,17 +170,19 @@ def test_compiled_code_may_hold_numpy_arrays():
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("call", "marked"),
     [
-        ours.LocalResponseNorm(3),
-        partial(ours.lrn, local_size=3),
-        partial(kernels.lrn, local_size=3),
-        lambda x: torch.from_numpy(kernels.lrn(x.numpy(), 3)),
+        (ours.LocalResponseNorm(3), False),
+        (partial(ours.lrn, local_size=3), False),
+        (partial(kernels.lrn, local_size=3), False),
+        (lambda x: torch.from_numpy(kernels.lrn(x.numpy(), 3)), True),
     ],
     ids=["layer", "service.torch", "tensor", "NumPy"],
 )
-def test_compiling_beside_a_lazily_imported_module(call, monkeypatch, tmp_path):
+def test_compiling_beside_a_lazily_imported_module(call, marked, monkeypatch, tmp_path):
     """CuPy has such modules. One that loads while the compiler reads sys.modules breaks it."""
+    if not marked:  # as if PyTorch had renamed this private mark
+        monkeypatch.delattr(kernels.pytorch.is_loaded, "_dynamo_marked_constant")
     x = tensor((2, 7, 4, 5))
     torch.compile(call, backend="eager")(x)  # the compiler's first use looks at every module
     torch.compiler.reset()

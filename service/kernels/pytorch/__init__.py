@@ -10,4 +10,5 @@ def is_loaded() -> bool:
 
 # torch.compile fails on sys.modules if that holds a lazy module, as CuPy's are. This mark is
 # `torch.compiler.assume_constant_result`, which cannot be called without importing PyTorch.
+# Only NumPy arrays in compiled code rely on it: a tensor is recognised before this is called.
 is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]
