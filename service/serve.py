@@ -30,7 +30,6 @@ from service.supervisor import STARTUP_FAILURE, Supervisor
 from service.web.connections.limits import ConnectionLimits
 from service.web.connections.listeners import bound_sockets, url_of
 from service.web.connections.uvicorn_protocol import BufferedHttpProtocol
-from service.web.request_log import RequestLog
 
 # Longer than the idle time of common proxies and load balancers, so that they close first.
 _KEEP_ALIVE_SECONDS = 75
@@ -149,7 +148,7 @@ class _Server(uvicorn.Server):
 
 def _config(engine: Engine) -> uvicorn.Config:
     settings = engine.settings
-    protocol: Any = partial(BufferedHttpProtocol, ConnectionLimits(settings), RequestLog(engine))
+    protocol: Any = partial(BufferedHttpProtocol, ConnectionLimits(settings), engine.request_log)
     password = settings.ssl_keyfile_password
     config = uvicorn.Config(
         app_around(engine),

@@ -19,6 +19,7 @@ from service.core.compile_queue import CompileQueue, later_plans
 from service.core.jobs import Job, make_job
 from service.core.metrics import Metrics
 from service.core.regions import Region, Regions, SharedTensor
+from service.core.request_log import RequestLog
 from service.core.settings import Settings
 from service.core.spool import Spool
 from service.core.workers import WorkerGroup
@@ -67,6 +68,7 @@ class Engine:
             self._on_admission_change,
         )
         self.metrics = Metrics()
+        self.request_log = RequestLog(self.metrics, settings.access_log)
         self.compiler = CompileQueue(workers)
         threads = min(max(usable_cores() // workers.size, 2), 8)
         # More threads for work that holds the GIL would only take turns from the event loop.

@@ -25,7 +25,6 @@ from service.errors import (
     safe_repr,
 )
 from service.web.problems import error_response, is_v2_path
-from service.web.request_log import RequestLog
 from service.web.transfer import TRANSFER_KEY, ClientGoneError, Transfer
 
 _HEALTH_PATHS = "(/v2)?/health/(live|ready)"
@@ -45,7 +44,6 @@ class ServiceMiddleware:
         self._key_digest = key and hashlib.sha256(key.get_secret_value().encode()).digest()
         open_paths = [_HEALTH_PATHS, *(_PUBLIC_PATHS[name] for name in settings.public)]
         self._open_paths = re.compile("|".join(open_paths))
-        self._log = RequestLog(engine)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._engine.start()  # here, because an app that is mounted in another gets no lifespan
@@ -55,7 +53,7 @@ class ServiceMiddleware:
         start, method = time.perf_counter(), scope["method"]
         if method == "HEAD":  # the server leaves the body out
             scope = {**scope, "method": "GET"}
-        transfer = Transfer(scope, receive, send, self._engine, self._log)
+        transfer = Transfer(scope, receive, send, self._engine)
         refusal, connection = None, transfer.connection
         try:
             try:
@@ -81,7 +79,7 @@ class ServiceMiddleware:
         finally:
             # A connection counts the requests that it refuses itself, before their reply begins.
             if not (connection and connection.refused and transfer.status in (None, _CLIENT_GONE)):
-                self._log.record(_outcome(transfer, scope, method, refusal, start))
+                self._engine.request_log.record(_outcome(transfer, scope, method, refusal, start))
 
     async def _run_app(self, scope: Scope, transfer: Transfer) -> None:
         if self._key_digest and not self._open_paths.fullmatch(_own_path(scope)):

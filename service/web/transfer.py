@@ -10,7 +10,6 @@ from starlette.types import Message, Receive, Scope, Send
 from service.core.engine import Engine
 from service.core.request import LrnRequest
 from service.errors import UploadTimeoutError
-from service.web.request_log import RequestLog
 
 if TYPE_CHECKING:
     from service.web.connections.uvicorn_protocol import Connection
@@ -49,14 +48,12 @@ class Pace:
 class Transfer:
     """One request as the middleware and the body's reader see it."""
 
-    def __init__(
-        self, scope: Scope, receive: Receive, send: Send, engine: Engine, log: RequestLog
-    ) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, engine: Engine) -> None:
         self._receive, self._send, self.engine, settings = receive, send, engine, engine.settings
         # Starlette's Headers searches the whole list at each look-up. The first of a name wins.
         self.header_list: list[tuple[bytes, bytes]] = scope["headers"]
         self.headers = dict(reversed(self.header_list))
-        self.request_id = log.request_id(self.headers.get(b"x-request-id", b"").decode("latin-1"))
+        self.request_id = engine.request_log.request_id(self.headers)
         extension = (scope.get("extensions") or {}).get(CONNECTION_EXTENSION)
         self.connection: Connection | None = extension["connection"] if extension else None
         self.upload = Pace(settings.upload_timeout_seconds, settings.min_bytes_per_second)

@@ -16,6 +16,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from service.core.metrics import Outcome
+from service.core.request_log import RequestLog
 from service.errors import (
     LimitExceededError,
     LrnError,
@@ -26,7 +27,6 @@ from service.errors import (
 from service.web.connections.limits import ConnectionLimits
 from service.web.connections.peers import user_of_socket
 from service.web.problems import error_response, is_v2_path, title
-from service.web.request_log import RequestLog
 from service.web.transfer import CONNECTION_EXTENSION, SHORT_BODY_BYTES
 
 MAX_HEADER_BYTES = 128 << 10
@@ -342,7 +342,7 @@ class Connection(HttpToolsProtocol):
         url, headers = (
             (self.url, self.headers) if self._in_headers or self._answering else (b"", [])
         )
-        request_id = self._log.request_id(dict(headers).get(b"x-request-id", b"").decode("latin-1"))
+        request_id = self._log.request_id(dict(headers))
         path = url.partition(b"?")[0].decode("latin-1")
         more = {"x-request-id": request_id, "connection": "close"}
         response = error_response(error, is_v2_path(path), more)

@@ -4,26 +4,24 @@ import itertools
 import logging
 import re
 import secrets
+from collections.abc import Mapping
 
-from service.core.engine import Engine
-from service.core.metrics import Outcome
+from service.core.metrics import Metrics, Outcome
 
-_SAFE_REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+_SAFE_REQUEST_ID = re.compile(rb"[\w.:/+=-]{1,128}")
 
 _logger = logging.getLogger("lrn")
 
 
 class RequestLog:
-    """Used by the middleware, and by connections for what they refuse before the app runs."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._metrics, self._access_log = engine.metrics, engine.settings.access_log
+    def __init__(self, metrics: Metrics, access_log: bool) -> None:
+        self._metrics, self._access_log = metrics, access_log
         self._id_prefix, self._numbers = secrets.token_hex(6), itertools.count(1)
 
-    def request_id(self, given: str) -> str:
+    def request_id(self, headers: Mapping[bytes, bytes]) -> str:
         """The caller's id if it is safe to repeat in headers and logs, or else a new one."""
-        if given and _SAFE_REQUEST_ID.fullmatch(given):
-            return given
+        if (given := headers.get(b"x-request-id")) and _SAFE_REQUEST_ID.fullmatch(given):
+            return given.decode()
         return f"{self._id_prefix}-{next(self._numbers):x}"
 
     def record(self, outcome: Outcome) -> None:
