@@ -89,7 +89,7 @@ def _compare_files(arguments: argparse.Namespace) -> int:
 def _compare_suite(arguments: argparse.Namespace) -> int:
     suite = Path(arguments.input)
     if not suite.is_dir():
-        raise UsageError(f"{suite} is no folder of test vectors, so give an input and an output")
+        raise UsageError(f"{suite} is not a folder of test vectors; give an input and an output")
     for name in (*workload.FLAGS, "output_layout"):
         if getattr(arguments, name) is not None:
             raise UsageError(f"--{name.replace('_', '-')} is for one output, not for a folder")

@@ -180,7 +180,7 @@ def _forget(running: dict[asyncio.Task[None], Any], task: asyncio.Task[None]) ->
 
 
 class _Upload:
-    """A request's body. It is no generator, which would have to be closed if cut short."""
+    """A request's body. It is not a generator, which would have to be closed if cut short."""
 
     def __init__(self, attempt: Attempt, connecting: anyio.CancelScope) -> None:
         self._attempt, self._connecting = attempt, connecting

@@ -179,7 +179,7 @@ class Settings(BaseSettings):
 
 
 def unknown_variables() -> dict[str, str]:
-    """Return a message for each LRN_* variable that is no setting, by its name in upper case."""
+    """Return a message for each unknown LRN_* variable, by its name in upper case."""
     known = [name.upper() for name in Settings.model_fields]
     messages = {}
     for given, value in os.environ.items():

@@ -63,7 +63,10 @@ class Backend(ABC):
         return plan
 
     def compile(self, plan: Plan, background: bool) -> None:
-        """Make the plan warm, and never hold the GIL long. In the background, no request waits."""
+        """Compile the plan's kernels. Do not hold the GIL for long: requests are being served.
+
+        `background` says that no request waits for them, so the priority may be low.
+        """
         return
 
     # For a back end with a device.

@@ -193,6 +193,6 @@ def from_arguments_cached(local_size: int, options: Mapping[str, Any]) -> tuple[
     return from_arguments(local_size, options)
 
 
-@lru_cache(maxsize=512, typed=True)  # typed, since True equals 1 and is no size
+@lru_cache(maxsize=512, typed=True)  # typed, since True equals 1 but is not a size
 def _remembered(local_size: int, /, **options: Any) -> tuple[Parameters, Layout]:
     return from_arguments(local_size, options)

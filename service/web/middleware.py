@@ -107,7 +107,7 @@ def _check_key(authorization: bytes, expected_digest: bytes) -> None:
 def _outcome(
     transfer: Transfer, scope: Scope, method: str, refusal: LrnError | None, start: float
 ) -> Outcome:
-    route = scope.get("route")  # a host app's router leaves its mount there, which is no Route
+    route = scope.get("route")  # under a host app, this may be its Mount
     return Outcome(
         transfer.request_id,
         method,

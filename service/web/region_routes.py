@@ -121,7 +121,7 @@ def _add_status_and_unregister(kind: str, named: bool) -> None:
         responses=_ERRORS,
     )
     async def unregister(regions: AllowedRegions, http: Request) -> None:
-        """Requests that are using the memory finish first. An unknown name is no error.
+        """Requests that are using the memory finish first. An unknown name is not an error.
 
         For a region of the SDK's, the answer waits for those requests.
         """

@@ -28,7 +28,7 @@ FLOAT_TYPES = (*HALF_TYPES, TensorProto.FLOAT, TensorProto.DOUBLE)
 _MAX_NODES = 400  # in one chain, beside its constants
 _ARITHMETIC = ("Add", "Sum", "Mul", "Div", "Pow")
 _ROOTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
-# A chain with one of these, from any domain, is no LRN. It is still followed, to tell the user why.
+# A chain with one of these, from any domain, is not an LRN. It is followed to tell the user why.
 _CONVERSIONS = dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], "it is quantized inside")
 _CONVERSIONS["ReorderOutput"] = "it is in ONNX Runtime's blocked layout; rewrite before optimising"
 _SPOILERS = _CONVERSIONS | dict.fromkeys(["Clip", "Max", "Min"], "it clamps a value")
@@ -44,7 +44,7 @@ class Formula(NamedTuple):
     bias: float = 0.0
     power: float = 1.0
     windowed: bool = False  # whether it has been through a Pad or a pool
-    flaw: str = ""  # why it is no LRN. The numbers then mean nothing
+    flaw: str = ""  # why it is not an LRN. The numbers then mean nothing
 
     def spoilt(self, flaw: str = _OTHER_FORMULA) -> "Formula":
         return self._replace(flaw=self.flaw or flaw)

@@ -15,7 +15,7 @@ class _Costs(NamedTuple):
     """What a tile's row costs beside its elements, as a number of elements."""
 
     split_sector: float  # where its stores cover part of a sector
-    odd_length: float  # where it is no multiple of 8, so that its accesses start anywhere
+    odd_length: float  # where it is not a multiple of 8, so that its accesses start anywhere
     by_threads: dict[int, float]  # a factor: large blocks wait longer at their barriers
 
 

@@ -1,4 +1,4 @@
-"""The CUDA programs, each with its block's shape. They are finite: no caller's value enters one."""
+"""The CUDA programs and their block shapes. The set is finite: no caller's value enters one."""
 
 from collections.abc import Sequence
 from functools import cache

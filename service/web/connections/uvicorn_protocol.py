@@ -44,7 +44,7 @@ _read_buffer = memoryview(bytearray(256 << 10))  # shared: each read is copied o
 class BufferedHttpProtocol(asyncio.BufferedProtocol):
     """Forwards every call to a `Connection`.
 
-    uvloop lets a protocol choose its read buffer only if it is no `asyncio.Protocol`, which
+    uvloop lets a protocol choose its read buffer only if it is not an `asyncio.Protocol`, which
     uvicorn's class is.
     """
 
@@ -160,7 +160,7 @@ class Connection(HttpToolsProtocol):
         """
         method = self.parser.get_method()
         if method == b"CONNECT":
-            self._refuse(MalformedRequestError("method: this server is no proxy"))
+            self._refuse(MalformedRequestError("method: this server is not a proxy"))
         elif self._framing_bytes <= MAX_HEADER_BYTES:
             kept = [b"%s: %s\r\n" % field for field in self.headers if field[0] != b"upgrade"]
             self.parser, self._framing_bytes = httptools.HttpRequestParser(self), 0
