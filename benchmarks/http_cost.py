@@ -1,10 +1,8 @@
 """The section `cost` of the HTTP benchmark: the server's own CPU time for one request."""
 
-import os
 from contextlib import ExitStack
 from functools import partial
 from http.client import HTTPConnection
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -14,13 +12,13 @@ from benchmarks.http_requests import (
     Request,
     by_reference,
     checked_request,
+    checkouts,
     connect,
     medians,
     post,
     settled_server,
 )
 from tests.samples import tensor
-from tests.servers import ROOT
 
 TINY, IMAGE, BATCH = (1, 8, 4, 4), (1, 96, 55, 55), (32, 96, 55, 55)
 CASES = [(TINY, form) for form in ("binary", "npy", "base64", "numbers", "triton", "system")]
@@ -46,14 +44,10 @@ def cpu_microseconds(server: Any, connection: HTTPConnection, request: Request) 
 
 
 def cost(report: Report) -> None:
-    """BASELINE may name another checkout, such as an earlier release, to measure in turns."""
-    checkouts = {"This checkout": ROOT}
-    if baseline := os.environ.get("BASELINE"):
-        checkouts["Baseline"] = Path(baseline)
     with ExitStack() as stack:
         servers = {
             name: stack.enter_context(settled_server(cwd=checkout, shared_memory=True))
-            for name, checkout in checkouts.items()
+            for name, checkout in checkouts().items()
         }
         for shape, form in CASES:
             x, measures = tensor(shape), {}
@@ -67,7 +61,7 @@ def cost(report: Report) -> None:
                     connection = held.enter_context(connect(server))
                     measures[name] = partial(cpu_microseconds, server, connection, request)
                 found = medians(measures, ROUNDS)
-            if baseline:
+            if "Baseline" in found:
                 found["Ratio"] = found["This checkout"] / found["Baseline"]
             row = {"Tensor": label(shape), "Form": form} | found
             report.add("The server's CPU time for a request: microseconds", row)

@@ -3,11 +3,13 @@
 import base64
 import http.client
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from benchmarks.peers import ALPHA
 from service.spec.arrays import Array
 from tests.regions import registered
 from tests.requests import npy
-from tests.servers import running_server
+from tests.servers import ROOT, running_server
 
 
 class Request(NamedTuple):
@@ -97,6 +99,12 @@ def by_reference(server: Any, x: Array, kind: str) -> Iterator[Request]:
             post(connection, request)
         verify(region.array(x.nbytes, x)[-1:], x[-1:], 5, alpha=ALPHA)
         yield request
+
+
+def checkouts() -> dict[str, Path]:
+    """This one, and any that BASELINE names, such as an earlier release."""
+    baseline = os.environ.get("BASELINE")
+    return {"This checkout": ROOT} | ({"Baseline": Path(baseline)} if baseline else {})
 
 
 @contextmanager

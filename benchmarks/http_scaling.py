@@ -15,6 +15,7 @@ from benchmarks.common import Report, label, verify
 from benchmarks.http_requests import (
     by_reference,
     checked_request,
+    checkouts,
     connect,
     medians,
     post,
@@ -26,7 +27,7 @@ from benchmarks.peers import ALPHA
 from service import Client
 from service.kernels.registry import choose
 from tests.samples import tensor
-from tests.servers import ROOT, running_server, wait_until
+from tests.servers import running_server, wait_until
 
 TINY, IMAGE, BATCH = (1, 8, 4, 4), (1, 96, 55, 55), (32, 96, 55, 55)
 CLIENTS, WORKERS, SECONDS = 8, 4, 2
@@ -83,33 +84,31 @@ def _client_rate(port: int, shape: tuple[int, ...], start: float) -> float:
 
 
 def workers(report: Report) -> None:
-    with (
-        settled_server() as one,
-        settled_server(workers=WORKERS) as several,
-        multiprocessing.get_context("spawn").Pool(CLIENTS) as pool,
-    ):
+    with ExitStack() as stack:
+        servers = {
+            (name, count): stack.enter_context(settled_server(cwd=checkout, workers=count))
+            for name, checkout in checkouts().items()
+            for count in (1, WORKERS)
+        }
+        pool = stack.enter_context(multiprocessing.get_context("spawn").Pool(CLIENTS))
 
         def rate(server: Any, shape: tuple[int, ...]) -> float:
             arguments = [(server.port, shape, time.time() + 0.5)] * CLIENTS
             return sum(pool.starmap(_client_rate, arguments, chunksize=1))
 
         for shape in (IMAGE, BATCH):
-            servers = {"1 worker": one, f"{WORKERS} workers": several}
             for server in servers.values():
                 checked_request(server, tensor(shape))
-            found = medians({name: partial(rate, it, shape) for name, it in servers.items()}, 3)
-            ratio = {"Ratio": found[f"{WORKERS} workers"] / found["1 worker"]}
-            report.add(
-                f"{CLIENTS} clients: requests a second", {"Tensor": label(shape)} | found | ratio
-            )
+            found = medians({key: partial(rate, it, shape) for key, it in servers.items()}, 5)
+            for name in checkouts():
+                one, several = found[name, 1], found[name, WORKERS]
+                row = {"Server": name, "Tensor": label(shape), "1 worker": one}
+                row |= {f"{WORKERS} workers": several, "Ratio": several / one}
+                report.add(f"{CLIENTS} clients: requests a second", row)
 
 
 def start(report: Report) -> None:
-    """BASELINE may name another checkout, such as an earlier release, to start in the same way."""
-    checkouts = {"This checkout": ROOT}
-    if baseline := os.environ.get("BASELINE"):
-        checkouts["Baseline"] = Path(baseline)
-    for name, checkout in checkouts.items():
+    for name, checkout in checkouts().items():
         with (
             tempfile.TemporaryDirectory() as folder,
             mock.patch.dict(

@@ -4,22 +4,19 @@ BASELINE may name that checkout, such as an earlier release. Both SDKs call the 
 """
 
 import asyncio
-import os
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.common import Report, argument_parser, label, processor, verify
-from benchmarks.http_requests import medians, settled_server
+from benchmarks.http_requests import checkouts, medians, settled_server
 from service import AsyncClient, Client
 from tests.samples import tensor
-from tests.servers import ROOT
 
 TINY, IMAGE, BATCH = (1, 8, 4, 4), (1, 96, 55, 55), (32, 96, 55, 55)
 WAYS = ("Client", "AsyncClient", "shared_array", "In process")
@@ -57,10 +54,6 @@ asyncio.run(main())
 
 
 def single(report: Report, url: str) -> None:
-    checkouts = {"This checkout": ROOT}
-    if baseline := os.environ.get("BASELINE"):
-        checkouts["Baseline"] = Path(baseline)
-
     def milliseconds(timer: Any, case: str) -> float:
         print(case, file=timer.stdin, flush=True)
         return float(timer.stdout.readline())
@@ -71,13 +64,13 @@ def single(report: Report, url: str) -> None:
             name: stack.enter_context(
                 subprocess.Popen([sys.executable, "-c", _TIMER, url], cwd=checkout, **pipes)
             )
-            for name, checkout in checkouts.items()
+            for name, checkout in checkouts().items()
         }
         for way in WAYS:
             for shape in map(label, (TINY, IMAGE, BATCH)):
                 case = f"{way}:{shape}"
                 found = medians({n: partial(milliseconds, it, case) for n, it in timers.items()}, 9)
-                if baseline:
+                if "Baseline" in found:
                     found["Ratio"] = found["This checkout"] / found["Baseline"]
                 report.add("One call: milliseconds", {"Way": way, "Tensor": shape} | found)
 
