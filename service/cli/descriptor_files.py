@@ -13,6 +13,7 @@ import rapidjson
 from service import presets
 from service.analysis.models import Layer, distinct_names
 from service.cli.files import check_limit, mapped, parsing
+from service.cli.terminal import enumeration
 from service.errors import InvalidDescriptorError, LimitExceededError, LrnError, safe_repr
 from service.spec import jsontext
 from service.spec.data_types import DIRECTML_TYPES
@@ -151,8 +152,7 @@ def _field(document: Any, name: str) -> Any:
 
 
 def _listed(names: dict[str, Any]) -> str:
-    listed = ", ".join(safe_repr(name, 200) for name in list(names)[:_MAX_NAMES_LISTED])
-    return listed + (", ..." if len(names) > _MAX_NAMES_LISTED else "")
+    return enumeration([safe_repr(name, 200) for name in names], _MAX_NAMES_LISTED)
 
 
 def _operator(entry: Any) -> Operator:

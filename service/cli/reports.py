@@ -12,7 +12,7 @@ from service.analysis import file_arrays
 from service.analysis.comparison import AXIS_NAMES, DEFAULT_RTOL, Case, Comparison, Tolerance
 from service.analysis.conventions import Convention
 from service.analysis.search import explain
-from service.cli.terminal import argparse_type
+from service.cli.terminal import argparse_type, enumeration
 from service.spec.arrays import Array
 from service.spec.layouts import NCHW, Layout
 from service.spec.parameters import Parameters, finite_float32
@@ -95,11 +95,6 @@ def _indices(name: str, flags: Array) -> str:
     runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
     ranges = [f"{start}-{stop - 1}" if stop - start > 1 else str(start) for start, stop in runs]
     return f"{name}{'s' if flags.sum() > 1 else ''} {enumeration(ranges, _RANGES_SHOWN)}"
-
-
-def enumeration(items: Sequence[str], most: int) -> str:
-    *leading, last = items if len(items) <= most else [*items[:most], f"{len(items) - most} more"]
-    return f"{', '.join(leading)} and {last}" if leading else last
 
 
 def with_frameworks(convention: Convention) -> str:

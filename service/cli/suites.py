@@ -16,7 +16,7 @@ from service.cli import reports, workload
 from service.cli.descriptor_files import read_operator
 from service.cli.files import mapped
 from service.cli.tensor_files import read_tensor
-from service.cli.terminal import UsageError, print_json, print_lines
+from service.cli.terminal import UsageError, enumeration, print_json, print_lines
 from service.errors import InvalidTensorError, LrnError
 from service.spec.arrays import Array
 from service.spec.descriptor import Descriptor
@@ -105,7 +105,7 @@ def _print_summary(outcomes: dict[str, Judgement], as_json: bool) -> None:
         print_json({"cases": results} | ({"diagnosis": " ".join(verdict)} if verdict else {}))
         return
     if missing:
-        print_lines(f"No {_ANY_OUTPUT} in: {reports.enumeration(list(missing), 3)}")
+        print_lines(f"No {_ANY_OUTPUT} in: {enumeration(list(missing), 3)}")
     strided = [name for name, each in passed.items() if diagnosis.HAVE_STRIDES in each.traits]
     if packed := sum(outcomes[name].result["output"] == "output.npy" for name in strided):
         print_lines(f"Strides were not tested in {packed} cases: only an output.bin shows them.")

@@ -18,6 +18,7 @@ import numpy as np
 from service.analysis import file_arrays
 from service.analysis.file_arrays import MappedFile
 from service.cli.files import check_limit, mapped, parsing
+from service.cli.terminal import enumeration
 from service.errors import InvalidTensorError, LimitExceededError, MalformedRequestError, safe_repr
 from service.spec.arrays import Array, host_view
 from service.spec.data_types import DataType
@@ -148,10 +149,9 @@ def _choose(path: Path, entries: Iterable[tuple[str, T]], member: str | None) ->
         raise InvalidTensorError(f"{path}: it holds no tensor")
     # In a long list, the names that resemble the user's come first.
     names = sorted(found, key=lambda name: (member or "") not in name)
-    listed = ", ".join(repr(name[:200]) for name in names[:_NAMES_SHOWN])
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    listed = enumeration([repr(name[:200]) for name in names], _NAMES_SHOWN)
     problem = f"choose one as {path}:NAME" if member is None else f"{member!r} is not one"
-    raise InvalidTensorError(f"{path}: its tensors are {listed}{more}; {problem}")
+    raise InvalidTensorError(f"{path}: its tensors are {listed}; {problem}")
 
 
 def _npy(name: str, memory: MappedFile) -> Array:

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
 from service.spec.parameters import scalar
@@ -26,6 +26,12 @@ def argparse_type(rule: Callable[[Any], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return convert
+
+
+def enumeration(items: Sequence[str], most: int) -> str:
+    """Join the items as in "a, b and c". Those past `most` are only counted."""
+    *leading, last = items if len(items) <= most else [*items[:most], f"{len(items) - most} more"]
+    return f"{', '.join(leading)} and {last}" if leading else last
 
 
 def printable(text: object) -> str:

@@ -425,8 +425,8 @@ def test_one_layer_goes_to_run_and_compare(cli):
     Path("norm2.json").write_text(cli(f"check {DATA}/model.prototxt --layer norm2")[1])
     assert cli("compare x.npy y.npy --descriptor norm2.json")[0] == 0
     for flags, words in (
-        ("", "choose one of 'norm1', 'norm2' with --layer"),
-        ("--layer norm3", "'norm3' is not one of 'norm1', 'norm2'"),
+        ("", "choose one of 'norm1' and 'norm2' with --layer"),
+        ("--layer norm3", "'norm3' is not one of 'norm1' and 'norm2'"),
         ("--layer norm1", "8 channels like the layer"),
     ):
         code, printed = cli(f"compare x.npy y.npy {model} {flags}")

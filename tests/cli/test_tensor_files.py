@@ -123,7 +123,7 @@ def test_namesakes_are_all_listed_and_none_is_guessed(cli):
         for name, each in {"a.b": first, "a.b.npy": second, "a.b#1.npy": third}.items():
             archive.writestr(name, requests.npy(each.numpy()))
     for file in ("x.pt", "x.npz"):
-        assert "are 'a.b#2', 'a.b#3', 'a.b#1';" in cli(f"run {file}:a.b -o y.npy {FLAGS}")[1]
+        assert "are 'a.b#2', 'a.b#3' and 'a.b#1';" in cli(f"run {file}:a.b -o y.npy {FLAGS}")[1]
         for name, n in {"a.b#2": 1, "a.b#3": 2, "a.b#1": 3}.items():
             np.testing.assert_array_equal(tensor_files.read_tensor(f"{file}:{name}").array, X * n)
 
