@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from starlette.types import Message, Receive, Scope, Send
@@ -21,6 +21,7 @@ CONNECTION_EXTENSION = "lrn.connection"
 TRANSFER_KEY = "lrn.transfer"  # in the scope, while the app runs
 # A body up to this long is read before its request is admitted.
 SHORT_BODY_BYTES = 64 << 10
+_WATCH_SECONDS = 0.25
 
 
 class ClientGoneError(Exception):
@@ -34,15 +35,29 @@ class Pace:
         self.timeout, self.bytes_per_second = timeout, bytes_per_second
         self.moved = 0
         self.waited = 0.0  # only the seconds spent waiting for the client count against it
+        self._timer: asyncio.TimerHandle | None = None
 
-    async def wait(self, step: Awaitable[T]) -> T:
+    async def wait(self, step: Awaitable[T], backlog: Callable[[], int] | None = None) -> T:
+        """Await the client. While `backlog` keeps changing, it is reading and has not stalled."""
         credit = self.moved / self.bytes_per_second - self.waited
-        start = time.perf_counter()
+        start, loop = time.perf_counter(), asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(self.timeout + min(credit, 0)):
+            async with asyncio.timeout(self.timeout + min(credit, 0)) as deadline:
+                if backlog:
+                    self._watch(backlog, -1, deadline, loop.time() + self.timeout + credit)
                 return await step
         finally:
             self.waited += time.perf_counter() - start
+            if self._timer:
+                self._timer.cancel()
+
+    def _watch(
+        self, backlog: Callable[[], int], before: int, deadline: asyncio.Timeout, latest: float
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        if (now := backlog()) != before and not deadline.expired():
+            deadline.reschedule(min(loop.time() + self.timeout, latest))
+        self._timer = loop.call_later(_WATCH_SECONDS, self._watch, backlog, now, deadline, latest)
 
 
 class Transfer:
@@ -103,8 +118,11 @@ class Transfer:
         elif not connection and "body" in message:
             message["body"] = bytes(message["body"])  # ASGI asks for bytes; ours takes views too
         try:
-            ready = connection and connection.can_send
-            await (self._send(message) if ready else self.download.wait(self._send(message)))
+            if connection and connection.can_send:
+                await self._send(message)
+            else:
+                backlog = connection.unsent_bytes if connection else None
+                await self.download.wait(self._send(message), backlog)
         except TimeoutError:
             raise ClientGoneError from None
         self.download.moved += len(message.get("body", b""))

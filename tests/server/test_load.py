@@ -1,10 +1,12 @@
 """The server under floods, slow peers and aborted requests."""
 
 import gzip
+import http.client
 import json
 import random
 import socket
 import struct
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -129,6 +131,9 @@ def test_a_dribbled_upload_gives_way(impatient):
         assert read_reply(connection)[0] == 408
 
 
+sees_unsent_bytes = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's TIOCOUTQ")
+
+
 def test_a_stalled_download_gives_way(impatient):
     gone = 'lrn_requests_total{route="/lrn",status="499"}'
     before = impatient.metric(gone)
@@ -136,6 +141,36 @@ def test_a_stalled_download_gives_way(impatient):
         stalled.sendall(head(LARGE) + LARGE.tobytes())
         wait_until(lambda: impatient.metric(gone) > before, 10)  # the default would take 15 s
         assert impatient.metric("lrn_budget_used_bytes") == 0
+
+
+@pytest.mark.slow
+@sees_unsent_bytes
+def test_a_slow_but_steady_download_is_not_a_stall(impatient):
+    """The system takes megabytes at once, and no more until far longer than the timeout."""
+    with impatient.connect() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 << 10)
+        connection.sendall(head(LARGE) + LARGE.tobytes())
+        with http.client.HTTPResponse(connection) as reply:
+            reply.begin()
+            start = b"".join(time.sleep(0.05) or reply.read(32 << 10) for _ in range(40))
+            assert len(start + reply.read()) == LARGE.nbytes
+
+
+@pytest.mark.slow
+@sees_unsent_bytes
+def test_the_end_of_a_finished_reply_waits_for_a_reader_and_for_nobody_else(tmp_path):
+    x = tensor((1, 20, 32, 32))  # three replies are a little more than a Unix socket holds
+    request = head(x) + x.tobytes()
+    with (
+        running_server(backend="numpy", uds=tmp_path / "s", download_timeout_seconds=1) as server,
+        server.connect() as steady,
+        server.connect() as stalled,
+    ):
+        for connection in (steady, stalled):
+            connection.sendall(2 * request + head(x, Connection="close") + x.tobytes())
+        read = b"".join(iter(lambda: time.sleep(0.1) or steady.recv(12 << 10), b""))
+        cut_short = b"".join(iter(lambda: stalled.recv(MIB), b""))
+    assert len(cut_short) < 3 * x.nbytes < len(read)
 
 
 @contextmanager

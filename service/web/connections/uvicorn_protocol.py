@@ -6,10 +6,11 @@ too early stays in the operating system's buffers, and not in ours.
 """
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import httptools
@@ -28,6 +29,10 @@ from service.web.connections.limits import ConnectionLimits
 from service.web.connections.peers import user_of_socket
 from service.web.problems import error_response, is_v2_path, title
 from service.web.transfer import CONNECTION_EXTENSION, SHORT_BODY_BYTES
+
+if sys.platform == "linux":
+    from fcntl import ioctl
+    from termios import TIOCOUTQ
 
 MAX_HEADER_BYTES = 128 << 10
 MAX_HEADER_FIELDS = 1000  # each takes the event loop a microsecond
@@ -229,7 +234,7 @@ class Connection(HttpToolsProtocol):
         if self._unparsed and not self.transport.is_closing():
             self._parse()
         if self.transport.get_write_buffer_size() and not (self.lost or self._answering):
-            self._set_timer(self._settings.download_timeout_seconds, self._flush_expired)
+            self._watch_flush()
         self._count_against_limits()
 
     # For the app
@@ -251,6 +256,17 @@ class Connection(HttpToolsProtocol):
     def can_send(self) -> bool:
         """Whether ASGI's `send` would return at once."""
         return not self.flow.write_paused
+
+    def unsent_bytes(self) -> int:
+        """What waits for the client. Linux holds megabytes, and asks for more only in big steps."""
+        if self.lost:
+            return 0
+        count = self.transport.get_write_buffer_size()
+        if sys.platform == "linux":
+            with suppress(OSError, TypeError, ValueError):  # the socket has just been closed
+                queued = ioctl(self.transport.get_extra_info("socket"), TIOCOUTQ, bytes(4))
+                count += int.from_bytes(queued, sys.byteorder)
+        return count
 
     def divert(self, target: memoryview) -> None:
         """Read the body from the socket straight into `target`. `receive` returns on progress."""
@@ -314,10 +330,18 @@ class Connection(HttpToolsProtocol):
         else:
             self.hang_up()
 
-    def _flush_expired(self) -> None:
+    def _watch_flush(self) -> None:
+        """Hang up on a client that stops reading the end of a finished reply."""
+        expired = partial(self._flush_expired, self.unsent_bytes())
+        self._set_timer(self._settings.download_timeout_seconds, expired)
+
+    def _flush_expired(self, unsent_before: int) -> None:
         self._timer = None
-        if self.transport.get_write_buffer_size() or self._in_headers:
+        waiting = self.transport.get_write_buffer_size()
+        if self._in_headers or (waiting and self.unsent_bytes() == unsent_before):
             self.hang_up()
+        elif waiting:
+            self._watch_flush()
 
     def _abandon_request(self) -> None:
         self.lost = True
