@@ -36,7 +36,7 @@ def portable(parameters: Parameters, place: Place) -> list[Node]:
     behind, ahead = parameters.reach
     if place.channels and size > max(2 * place.channels, 16):  # the rest would add only zeros
         behind = ahead = place.channels - 1
-    if behind + ahead > max(_MAX_PADDING, 2 * (place.channels or 0)):
+    if behind + ahead >= max(_MAX_PADDING, 2 * (place.channels or 0)):
         raise UnconfirmedError(f"a size above {_MAX_PADDING} needs a fixed number of channels")
     # D, the base of the power, can leave float32's range while the squares do not. Then it is
     # computed as factor * (D / factor).
