@@ -36,7 +36,8 @@ def compute(
         return result
     backend = choose(backend_name, CPU_BACKENDS).backend
     *sources, result = arrays.operands(inputs, out, layout, arrays.host_view, ALL_TYPES)
-    backend.compute(parameters, arrays.apart_from(result, sources), result)
+    sources = sources if out is None else arrays.apart_from(result, sources)
+    backend.compute(parameters, sources, result)
     return arrays.returned_like(x, result, layout) if out is None else out
 
 

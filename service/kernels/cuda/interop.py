@@ -16,7 +16,7 @@ from service.kernels.cuda.libraries import CUPY, Geometry, Library, library_of
 from service.kernels.cuda.prepared import PreparedLaunch
 from service.kernels.registry import choose
 from service.spec import arrays
-from service.spec.arrays import Array, apart_from
+from service.spec.arrays import Array
 from service.spec.data_types import ALL_TYPES
 from service.spec.layouts import Layout, depth_of, from_nchw
 from service.spec.parameters import Parameters
@@ -96,8 +96,9 @@ def _compute_on_views(
         with library.stream(device) as stream, cupy.cuda.using_allocator(library.allocator(device)):
             view = partial(_view, streams)
             *sources, result = arrays.operands(inputs, out, layout, view, ALL_TYPES)
+            sources = sources if out is None else arrays.apart_from(result, sources)
             try:
-                choose("cuda").backend.compute(parameters, apart_from(result, sources), result)
+                choose("cuda").backend.compute(parameters, sources, result)
             finally:
                 # Another library knows nothing of this stream, and may reuse its memory at once.
                 if others:
