@@ -58,9 +58,8 @@ def _compare_files(arguments: argparse.Namespace) -> int:
     work = workload.from_flags(arguments)
     layout = arguments.output_layout or work.layout
     described = work.descriptor.output if work.descriptor and not arguments.output_layout else None
-    output = read_tensor(arguments.output, described, from_nchw(work.inputs[0], layout)).nchw(
-        layout
-    )
+    like = from_nchw(work.inputs[0], layout)
+    output = read_tensor(arguments.output, described, like).nchw(layout)
     advice = "; --output-layout names another axis order"
     workload.check_sizes(arguments.output, output, work.inputs[0].shape, "the input", advice)
     tolerance = Tolerance.of([*work.inputs, output], arguments.rtol, arguments.atol)

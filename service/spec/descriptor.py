@@ -36,6 +36,7 @@ _MAX_CACHED_BYTES = 2048
 _compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 Float = Annotated[float, BeforeValidator(finite_float32)]
+RegionName = Annotated[CrossChannelRegion, BeforeValidator(one_of(CrossChannelRegion))]
 
 
 def _optional(name: str, description: str) -> Any:
@@ -61,9 +62,9 @@ class Descriptor(DirectMLModel):
     even_window: Annotated[EvenWindow, BeforeValidator(one_of(EvenWindow))] = _optional(
         "even_window", "Where an even window's extra element goes."
     )
-    cross_channel_region: Annotated[
-        CrossChannelRegion, BeforeValidator(one_of(CrossChannelRegion))
-    ] = _optional("cross_channel_region", "VOLUME sums a cube over channels, height and width.")
+    cross_channel_region: RegionName = _optional(
+        "cross_channel_region", "VOLUME sums a cube over channels, height and width."
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -38,7 +38,7 @@ lrn_backward = torch.ops.lrn_service.lrn_backward.default
 
 
 def call(tensors: Sequence[Tensor], parameters: Parameters, backend: str = "auto") -> Tensor:
-    """The operator on x, or its gradient on x and a like g. Both are differentiable.
+    """The operator on (x,), or its gradient on (x, g). Both are differentiable.
 
     It takes the cheapest way that PyTorch's present state allows.
     """

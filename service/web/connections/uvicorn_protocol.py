@@ -258,7 +258,7 @@ class Connection(HttpToolsProtocol):
         return not self.flow.write_paused
 
     def unsent_bytes(self) -> int:
-        """What waits for the client. Linux holds megabytes, and asks for more only in big steps."""
+        """The bytes that the client has yet to take. Linux's own buffer may hold megabytes."""
         if self.lost:
             return 0
         count = self.transport.get_write_buffer_size()
