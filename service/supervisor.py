@@ -20,6 +20,7 @@ from service.core.metrics import add_up
 HUNG_SECONDS = 30
 # A worker that exits with this status could not start, and neither would another.
 STARTUP_FAILURE = 3
+_START_ATTEMPTS = 3  # for each worker. One that crashes cannot give that status
 _IMPORT_SECONDS = 120  # a worker sends no heartbeat until its imports are done
 _ROUND_SECONDS = 0.1
 
@@ -33,6 +34,7 @@ class Supervisor:
         self.count, self.work = count, work
         self.stopping = False
         self.workers: list[_Worker] = []
+        self.failed_starts = 0  # since a worker last became warm
         # What the workers share. Each has a thread here, which holds the mutex while it answers.
         self.mutex = threading.Lock()
         self.warm: set[_Worker] = set()
@@ -55,6 +57,10 @@ class Supervisor:
                 if (status := worker.process.exitcode) == STARTUP_FAILURE:
                     return 1
                 if status is not None and not self.stopping:
+                    self.failed_starts += not worker.is_warm
+                    if self.failed_starts == _START_ATTEMPTS * self.count:
+                        _logger.error("the workers keep ending as they start, last with %d", status)
+                        return 1
                     _logger.warning("worker %d ended with %d; replacing it", worker.pid, status)
                     self.workers.remove(worker)
         return 0
@@ -75,7 +81,7 @@ class _Worker:
     """The parent's side of one worker process. It answers that worker's `WorkerGroup`."""
 
     def __init__(self, parent: Supervisor) -> None:
-        self._parent = parent
+        self._parent, self.is_warm = parent, False
         self._seconds_left: float = _IMPORT_SECONDS
         # CUDA does not survive a fork.
         context = multiprocessing.get_context("spawn")
@@ -126,6 +132,7 @@ class _Worker:
         return add_up(chain(*self._parent.metrics.values()))
 
     def mark_warm(self) -> None:
+        self.is_warm, self._parent.failed_starts = True, 0
         if not self.all_warm():
             self._parent.warm.add(self)
 

@@ -34,6 +34,8 @@ async def lock(http: Request):
     http.app.state.lock.__enter__()
 
 
+if __name__ == "__mp_main__" and "CRASH_AT_START" in os.environ:
+    os._exit(139)  # the status that a shell gives a segmentation fault
 if __name__ in ("__main__", "__mp_main__"):  # the second is a worker
     for route in (hang, fail, agree, lock):
         router.add_api_route(f"/{route.__name__}", route)

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -18,7 +19,7 @@ from tests.requests import head, read_reply
 from tests.samples import STRONG, tensor
 from tests.server.breakable import BREAKABLE
 from tests.server.faults import FAULTY
-from tests.servers import repeating, running_server, wait_until
+from tests.servers import ROOT, clean_environment, repeating, running_server, wait_until
 
 X = tensor((1, 8, 32, 32))
 NEW_CONNECTION = {"Connection": "close"}
@@ -282,3 +283,9 @@ def test_a_worker_with_a_fatal_cuda_error_is_replaced():
         connect_to(server, replacement).close()
         assert len(set(results)) == 1
         assert not is_running(first[0])
+
+
+def test_workers_that_crash_at_every_start_end_the_server():
+    environment = clean_environment(port=0, workers=2, backend="numpy") | {"CRASH_AT_START": "1"}
+    run = subprocess.run(BREAKABLE, cwd=ROOT, env=environment, capture_output=True, timeout=120)
+    assert (run.returncode, run.stderr.count(b"replacing it")) == (1, 5), run.stderr
