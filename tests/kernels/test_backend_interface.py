@@ -82,7 +82,7 @@ class SlowToCompile(PlainBackend):
     def is_warm(self, plan):
         return self.compiled.is_set()
 
-    def compile(self, plan):
+    def compile(self, plan, background):
         assert self.compiled.wait(60)
 
 
