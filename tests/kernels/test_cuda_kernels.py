@@ -87,3 +87,24 @@ def test_offsets_beyond_an_int(region, order):
     for function, gradient in ((lrn, ()), (lrn_grad, (image,))):
         last = function(*[x] * (1 + len(gradient)), 3, **options)[-1:].get()
         oracle.check(last.transpose(np.argsort(order)), image, 3, *gradient, **case.options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gradient", "bytes_an_element"), [(False, 21), (True, 37)])
+def test_the_general_paths_scratch_is_bounded(gradient, bytes_an_element):
+    import cupy
+
+    case = Case((1, 64, 32, 32), 40, "volume", data_type=DataType.FLOAT16)
+    (image,) = case.inputs()
+    x = cupy.tile(cupy.asarray(image), (5 * 2**27 // image.size + 1, 1, 1, 1))
+    out, pool, used = cupy.empty_like(x), cupy.cuda.MemoryPool(), []
+
+    def allocate(size):
+        used.append(pool.used_bytes() + size)
+        return pool.malloc(size)
+
+    with cupy.cuda.using_allocator(allocate):
+        (lrn_grad if gradient else lrn)(*[x] * (1 + gradient), 40, out=out, **case.options)
+    assert 0 < max(used) <= bytes_an_element * 2**27
+    for result in (out[:1], out[-1:]):
+        oracle.check(result.get(), image, 40, *[image] * gradient, **case.options)

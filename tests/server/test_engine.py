@@ -78,3 +78,11 @@ def test_a_chore_that_fails_does_not_end_the_housekeeping(engine, monkeypatch):
     engine.start()
     wait_until(lambda: done)
     assert logged == ["housekeeping failed"]
+
+
+def test_the_device_is_checked_once_a_second(engine, monkeypatch):
+    events = []
+    monkeypatch.setattr(engine, "_do_chores", lambda seconds: events.append(seconds))
+    monkeypatch.setattr(engine.backend, "check_health", engine.close)
+    engine._keep_house()  # it returns once the engine is closed
+    assert events == [1]

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from service import supervisor
+from service import serve, supervisor
 from service.api import Settings
 from service.core.engine import Engine
 from service.core.workers import WorkerGroup
@@ -51,11 +51,11 @@ def test_a_default_is_the_manuals(monkeypatch, name):
 def test_a_flag_that_turns_a_setting_off_wins_over_its_variable(cli, monkeypatch):
     served = []
 
-    def serve(settings):
+    def record(settings):
         served.append(settings)
         sys.exit(0)
 
-    monkeypatch.setattr("service.serve.serve", serve)
+    monkeypatch.setattr(serve, "serve", record)
     monkeypatch.setenv("LRN_ACCESS_LOG", "true")
     cli("serve --port 0")
     cli("serve --port 0 --no-access-log")
@@ -64,6 +64,10 @@ def test_a_flag_that_turns_a_setting_off_wins_over_its_variable(cli, monkeypatch
 
 def test_a_worker_may_hang_for_as_long_as_the_manual_says():
     assert re.findall(r"hangs\s+for\s+(\d+)\s+s", MANUAL) == [f"{supervisor.HUNG_SECONDS:g}"]
+
+
+def test_a_worker_reports_its_metrics_as_often_as_the_manual_says():
+    assert re.findall(r"up to ([\d.]+) s old", MANUAL) == [f"{serve._WATCH_SECONDS:g}"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
