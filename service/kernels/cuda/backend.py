@@ -91,7 +91,7 @@ class CudaBackend(Backend):
 
     def compute(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
         """If only some operands are on the GPU, the others are copied there and back whole."""
-        if all(isinstance(each, np.ndarray) for each in (*inputs, out)):
+        if len({isinstance(each, np.ndarray) for each in (*inputs, out)}) == 1:
             super().compute(parameters, inputs, out)
             return
         result = cupy.empty(out.shape, out.dtype) if isinstance(out, np.ndarray) else out
