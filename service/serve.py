@@ -149,7 +149,6 @@ class _Server(uvicorn.Server):
 def _config(engine: Engine) -> uvicorn.Config:
     settings = engine.settings
     protocol: Any = partial(BufferedHttpProtocol, ConnectionLimits(settings), engine.request_log)
-    password = settings.ssl_keyfile_password
     config = uvicorn.Config(
         app_around(engine),
         workers=settings.workers,
@@ -164,7 +163,7 @@ def _config(engine: Engine) -> uvicorn.Config:
         timeout_graceful_shutdown=settings.shutdown_timeout_seconds,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
-        ssl_keyfile_password=password.get_secret_value() if password else None,
+        ssl_keyfile_password=_key_password(settings),
         ssl_ca_certs=str(settings.ssl_ca_certs) if settings.ssl_ca_certs else None,
         ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
     )
@@ -173,6 +172,14 @@ def _config(engine: Engine) -> uvicorn.Config:
     except OSError as error:
         raise OSError(f"the TLS certificate, key or authorities cannot be used: {error}") from None
     return config
+
+
+def _key_password(settings: Settings) -> str | None:
+    if settings.ssl_keyfile_password:
+        return settings.ssl_keyfile_password.get_secret_value()
+    # Without one, OpenSSL asks on the terminal, where workers would all ask at once and hang.
+    # uvicorn drops an empty password, so they get a wrong one.
+    return "unset" if settings.workers > 1 else None
 
 
 def _seconds_to_stop(settings: Settings) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import ssl
+import subprocess
 import sys
 
 import psutil
@@ -18,7 +19,7 @@ from tests.conftest import has_gpu
 from tests.requests import assert_problem, head, read_reply
 from tests.samples import STRONG, tensor
 from tests.server.test_embedding import caller
-from tests.servers import running_server, wait_until
+from tests.servers import LRN, ROOT, clean_environment, running_server, wait_until
 
 KEY = "open-sesame"
 X = tensor((1, 4, 3, 3))
@@ -149,8 +150,9 @@ def test_the_root_leads_to_the_docs_under_any_prefix():
     assert target(behind_proxy, "", asked="/stripped") == "/stripped/docs"
 
 
-@pytest.mark.slow
-def test_tls_with_an_encrypted_key_and_client_certificates(tmp_path):
+@pytest.fixture
+def authority(tmp_path):
+    """Writes ca.pem, cert.pem and an encrypted key.pem."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     issued = authority.issue_cert("127.0.0.1")
@@ -161,6 +163,28 @@ def test_tls_with_an_encrypted_key_and_client_certificates(tmp_path):
         serialization.BestAvailableEncryption(b"password"),
     )
     (tmp_path / "key.pem").write_bytes(key)
+    return authority
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("authority")
+def test_workers_do_not_ask_for_the_password_of_a_key(tmp_path):
+    files = {"ssl_certfile": tmp_path / "cert.pem", "ssl_keyfile": tmp_path / "key.pem"}
+    run = subprocess.run(
+        [*LRN, "serve"],
+        env=clean_environment(port=0, workers=2, **files),
+        cwd=ROOT,
+        start_new_session=True,  # with no terminal, OpenSSL asks on standard error
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    outcome = (run.returncode, "TLS certificate" in run.stderr, "pass phrase" in run.stderr)
+    assert outcome == (1, True, False), run.stderr
+
+
+@pytest.mark.slow
+def test_tls_with_an_encrypted_key_and_client_certificates(tmp_path, authority):
     anonymous, known = (ssl.create_default_context(cafile=tmp_path / "ca.pem") for _ in range(2))
     authority.issue_cert("client").configure_cert(known)
     x = tensor((4, 96, 55, 55))
