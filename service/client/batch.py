@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
+import numpy as np
+
 from ..errors import InvalidDescriptorError, InvalidTensorError, safe_repr
 from ..spec import arrays
 from ..spec.arrays import INPUT_NAMES, Array
@@ -44,7 +46,9 @@ class Batch:
             for name, array in zip(names, (*given, self._out), strict=True)
         ]
         self._operands = [*given, self._out]
-        if out is not None and any(arrays.may_overlap(each, self._out) for each in given):
+        # This process maps a region of the SDK once, so its addresses tell.
+        overlap = np.may_share_memory if self._regions[-1] else arrays.may_overlap
+        if out is not None and any(overlap(each, self._out) for each in given):
             # Only a complete result may replace an input.
             self._operands[-1], self._regions[-1] = arrays.empty_like(self._out), None
         self.output_region = self._regions[-1]

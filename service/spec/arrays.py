@@ -171,7 +171,7 @@ def overlaps_itself(array: Array) -> bool:
 
 
 def may_overlap(one: Array, other: Array) -> bool:
-    """Whether the arrays' bounds meet, in memory or in a mapped file."""
+    """Whether the arrays' bounds meet in memory, or may meet in a mapped file."""
     if isinstance(one, np.ndarray):
         return np.may_share_memory(one, other) or _overlap_in_a_file(one, other)
     # CuPy's own test misses two views of memory that another library owns.
@@ -185,14 +185,26 @@ def apart_from(out: Array, inputs: Sequence[Array]) -> list[Array]:
 
 
 def _overlap_in_a_file(one: Array, other: Array) -> bool:
-    """Whether two np.memmap views lie on the same bytes of a file, which has two addresses."""
-    if not ((first := _place_in_file(one)) and (second := _place_in_file(other))):
+    """Whether the arrays may lie on the same bytes of a file that is mapped at two addresses."""
+    if (mapping := _mapping_id(other)) is None or _mapping_id(one) in (None, mapping):
         return False
+    if not ((first := _place_in_file(one)) and (second := _place_in_file(other))):
+        return True  # only a np.memmap knows its file
     (path, start, stop), (other_path, other_start, other_stop) = first, second
     try:
         return start < other_stop and other_start < stop and Path(path).samefile(other_path)
     except (OSError, TypeError):  # a file that has no name, or has lost it, may be either
         return True
+
+
+def _mapping_id(array: Array) -> int | None:
+    """What identifies the mmap or the shared PyTorch storage that holds the array, if one does."""
+    owner = array
+    while (base := getattr(owner, "base", None)) is not None:
+        owner = base.obj if isinstance(base, memoryview) else base
+    if isinstance(owner, mmap.mmap):
+        return id(owner)
+    return owner.untyped_storage().data_ptr() if is_torch(owner) and owner.is_shared() else None
 
 
 def _place_in_file(array: Array) -> tuple[Any, int, int] | None:
