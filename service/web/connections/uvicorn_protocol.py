@@ -313,6 +313,8 @@ class Connection(HttpToolsProtocol):
             self._refuse(OverloadedError("the connection was closed to make room for newer ones"))
         self.hang_up()
         self.connections.discard(self)
+        # Free an unfinished header now. Hundreds may be evicted before the loop reports one lost.
+        self.parser = httptools.HttpRequestParser(self)
 
     def _set_timer(self, seconds: float, action: Callable[[], None]) -> None:
         self._cancel_timer()
