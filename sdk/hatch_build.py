@@ -12,6 +12,7 @@ FILES = (
     "presets.py",
     "py.typed",
     "shared_files.py",
+    "signals.py",
     "spec/__init__.py",
     "spec/arrays.py",
     "spec/data_types.py",

@@ -3,10 +3,9 @@
 import concurrent.futures.thread  # noqa: F401 (its fork hooks must be registered before ours)
 import logging
 import os
-import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any, Literal, NamedTuple
@@ -17,6 +16,7 @@ from service.errors import BackendUnavailableError, safe_repr
 from service.kernels.backend import Backend
 from service.kernels.cuda.driver import has_gpu
 from service.kernels.threads import thread_count
+from service.signals import signals_deferred
 from service.spec.parameters import Parameters
 
 BackendName = Literal["auto", "cuda", "numba", "numpy"]
@@ -86,28 +86,9 @@ def lacks_device(name: str) -> bool:
 @cache
 def construct(name: str) -> Backend:
     """The back end's one instance, before its self-test."""
-    with ctrl_c_deferred():
+    with signals_deferred():  # an interrupted import of Numba cannot be repeated
         backend: Backend = resolve_name(BACKENDS[name].path)()
     return backend
-
-
-@contextmanager
-def ctrl_c_deferred() -> Iterator[None]:
-    """Hold Ctrl-C until the block ends.
-
-    An interrupted import of Numba cannot be repeated, and its compiler may keep a lock for good.
-    """
-    handler, held = signal.getsignal(signal.SIGINT), []
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
 
 
 def _load(name: str, warn: bool = False) -> Backend | str:

@@ -20,7 +20,8 @@ import llvmlite
 import numba
 
 from service.kernels.numba import internals, processor
-from service.kernels.registry import FORK_LOCKS, ctrl_c_deferred
+from service.kernels.registry import FORK_LOCKS
+from service.signals import signals_deferred
 
 _PACKAGE = Path(__file__).parent
 
@@ -56,7 +57,8 @@ class Kernel:
         """Make the kernel ready: from the disk if it is there, or else by compiling and saving."""
         if self.is_ready:
             return
-        with ctrl_c_deferred(), internals.COMPILER_LOCK:
+        # Ctrl-C inside the compiler could leave one of its locks held for good.
+        with signals_deferred(), internals.COMPILER_LOCK:
             if not self.load():
                 self._compiled, code = internals.compile_function(self._function, self._signature)
                 if code:

@@ -1,0 +1,58 @@
+"""Holds signals back during steps that must not be cut short."""
+
+import os
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+# The signals by which a user or the system asks a process to end. No system has all of them.
+TERMINATION_SIGNALS = tuple(
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")
+    if hasattr(signal, name)
+)
+
+
+@contextmanager
+def signals_deferred(numbers: Iterable[int] = (signal.SIGINT,)) -> Iterator[None]:
+    """Hold these signals back until the block ends, and then deliver each one that came.
+
+    Python runs signal handlers only in the main thread, so in any other this does nothing.
+    """
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
+    received: dict[int, FrameType | None] = {}
+    deferring_process: int | None = os.getpid()
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        # This handler can outlive the block: in a child that another thread forks, or if an
+        # exception interrupts the restoring of the old handlers.
+        if os.getpid() == deferring_process:
+            received[number] = frame
+        else:
+            deliver(number, frame)
+
+    def deliver(number: int, frame: FrameType | None) -> None:
+        signal.signal(number, handlers[number])
+        if callable(handlers[number]):  # an event loop would see a raised signal a second time
+            handlers[number](number, frame)
+        else:
+            signal.raise_signal(number)
+
+    replaced = []
+    try:
+        with suppress(ValueError):  # this is not the main thread
+            for number, handler in handlers.items():
+                # None stands for a handler that C code has set, which could not be restored.
+                if handler not in (None, signal.SIG_IGN):
+                    signal.signal(number, hold)
+                    replaced.append(number)
+        yield
+    finally:
+        deferring_process = None
+        with ExitStack() as deliveries:  # each one is made, even if another raises
+            for number, frame in received.items():
+                deliveries.callback(deliver, number, frame)
+            for number in replaced:
+                signal.signal(number, handlers[number])

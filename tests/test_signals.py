@@ -1,0 +1,80 @@
+"""Signals that come during a step which must not be cut short."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from service.signals import TERMINATION_SIGNALS, signals_deferred
+from tests.servers import ROOT
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX's signals")
+
+
+@pytest.fixture(autouse=True)
+def _handlers():
+    before = {number: signal.getsignal(number) for number in TERMINATION_SIGNALS}
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+def test_each_signal_is_delivered_after_the_block_even_if_another_raises():
+    events = []
+    signal.signal(signal.SIGTERM, lambda *_: events.append("terminated"))
+
+    def step():
+        with signals_deferred(TERMINATION_SIGNALS):
+            with signals_deferred():
+                for number in (signal.SIGINT, signal.SIGTERM, signal.SIGINT):
+                    signal.raise_signal(number)
+            events.append("finished")
+
+    with pytest.raises(KeyboardInterrupt):
+        step()
+    assert events == ["finished", "terminated"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_another_thread_leaves_the_handlers_alone():
+    def step():
+        with signals_deferred():
+            return signal.getsignal(signal.SIGINT)
+
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(step).result() is signal.default_int_handler
+
+
+@posix
+def test_an_event_loop_sees_a_signal_once():
+    async def main():
+        seen = []
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, seen.append, "interrupted")
+        with signals_deferred():
+            signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(0.01)
+        return seen
+
+    assert asyncio.run(main()) == ["interrupted"]
+
+
+_TERMINATED = """
+import os, signal
+from service.signals import signals_deferred
+
+with signals_deferred([signal.SIGTERM]):
+    is_parent = os.fork()
+    signal.raise_signal(signal.SIGTERM)
+    print(is_parent and os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+@posix
+def test_a_fatal_signal_waits_for_the_block_but_not_in_a_forked_child():
+    ended = subprocess.run([sys.executable, "-c", _TERMINATED], cwd=ROOT, capture_output=True)
+    assert (ended.returncode, ended.stdout) == (-signal.SIGTERM, b"-15\n")
