@@ -140,18 +140,18 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
                     scope.cancel()
 
     @asynccontextmanager
-    async def _turn(
+    async def _connection_slot(
         self, pool: Pool[httpx.AsyncClient], seconds: float | None
     ) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(seconds if pool.turns.locked() else None):
-                await pool.turns.acquire()
+            async with asyncio.timeout(seconds if pool.slots.locked() else None):
+                await pool.slots.acquire()
         except TimeoutError:
             raise httpx.PoolTimeout(ALL_BUSY) from None
         try:
             yield
         finally:
-            pool.turns.release()
+            pool.slots.release()
 
     async def _transfer(self, http: httpx.AsyncClient, attempt: Attempt) -> httpx.Response:
         # A cancellation while httpx connects would leak the socket, so it waits for the upload.

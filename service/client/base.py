@@ -115,7 +115,9 @@ class BaseClient(ABC, Generic[Http]):
         """
 
     @abstractmethod
-    def _turn(self, pool: Pool[Http], seconds: float | None) -> AbstractAsyncContextManager[None]:
+    def _connection_slot(
+        self, pool: Pool[Http], seconds: float | None
+    ) -> AbstractAsyncContextManager[None]:
         """Hold one of the pool's turns, or raise `httpx.PoolTimeout`."""
 
     @abstractmethod
@@ -127,7 +129,7 @@ class BaseClient(ABC, Generic[Http]):
     # The public methods' work.
 
     async def _ask(self, message: Message) -> dict[str, Any]:
-        await self._run(self._new_call(), partial(self._send, message=message))
+        await self._run(self._new_call(), partial(self._send_with_retries, message=message))
         return message.result
 
     async def _compute(self, batch: Batch) -> Array:
@@ -157,7 +159,7 @@ class BaseClient(ABC, Generic[Http]):
         # Of many calls that start together, only those that get the first connections need ask.
         question.is_needed = lambda: self._limits is None
         with suppress(NotFoundError):  # a proxy may hide the route
-            await self._send(call, question)
+            await self._send_with_retries(call, question)
         if self._limits is None:
             limits = question.result.get("limits")
             given = limits.items() if isinstance(limits, dict) else ()
@@ -177,7 +179,9 @@ class BaseClient(ABC, Generic[Http]):
         async def unregister(call: Call) -> None:
             with suppress(LrnError, IndexError):
                 while region := self._shared.released.popleft():
-                    await self._send(call, Registration("unregister", region, region.generation))
+                    await self._send_with_retries(
+                        call, Registration("unregister", region, region.generation)
+                    )
 
         if self._shared.released and not self._closed:
             await self._run(Call(0, httpx.Timeout(_UNREGISTER_SECONDS)), unregister)
@@ -222,7 +226,7 @@ class BaseClient(ABC, Generic[Http]):
         for restarts in itertools.count():
             part = batch.part(span)
             try:
-                await self._send(call, part)
+                await self._send_with_retries(call, part)
                 break
             except NotFoundError:  # the server has restarted, and knows no regions
                 if not part.regions or restarts > call.retries:
@@ -242,7 +246,9 @@ class BaseClient(ABC, Generic[Http]):
         """Register a region. If its file has gone, its array travels in the body from now on."""
         try:
             if region.has_file():
-                await self._send(call, Registration("register", region, region.generation))
+                await self._send_with_retries(
+                    call, Registration("register", region, region.generation)
+                )
         except ConflictError:  # another call has done it, or an attempt whose reply was lost
             pass
         except MalformedRequestError:
@@ -251,7 +257,7 @@ class BaseClient(ABC, Generic[Http]):
         if not region.has_file():
             region.is_shared = False
 
-    async def _send(self, call: Call, message: Message) -> None:
+    async def _send_with_retries(self, call: Call, message: Message) -> None:
         """Send a message until it is answered, or until its retries are spent."""
         url, region = self._endpoint.urls.get(message.path, message.path), message.output_region
         for retried in itertools.count():
@@ -290,7 +296,7 @@ class BaseClient(ABC, Generic[Http]):
         message = Registration("unregister", region, generation)
         for retried in range(self._retries + 3):  # a server takes a moment to die
             try:
-                await self._send(Call(0, self._endpoint.timeout), message)
+                await self._send_with_retries(Call(0, self._endpoint.timeout), message)
                 return True
             except LrnError as error:
                 if isinstance(error.__cause__, httpx.ConnectError) and not region.may_be_served():
@@ -306,7 +312,7 @@ class BaseClient(ABC, Generic[Http]):
         call.check()
         pool = self._pools.get(self._loop())
         try:
-            async with self._turn(pool, call.timeout.pool):
+            async with self._connection_slot(pool, call.timeout.pool):
                 call.check()
                 if not isinstance(message, Registration):  # a withdrawal must outlive `close`
                     self._check_open()

@@ -22,7 +22,7 @@ class Pool(Generic[Http]):
     def __init__(self, endpoint: Endpoint[Http], semaphore_class: Any) -> None:
         self._endpoint: Endpoint[Http] = endpoint
         self._idle: list[Http] = []
-        self.turns = semaphore_class(endpoint.max_connections or sys.maxsize)
+        self.slots = semaphore_class(endpoint.max_connections or sys.maxsize)
         self.tasks: dict[asyncio.Task[None], Any] = {}  # an async client's, with their scopes
         self.spare_workers: list[Any] = []  # a blocking client's idle threads
         # A caller's transport has its own pool, so one httpx client serves all requests.

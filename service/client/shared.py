@@ -58,15 +58,15 @@ class SharedArrays:
         """A zeroed array, and its region, which is still to be registered."""
         if sys.platform != "linux":
             raise InvalidSettingError("shared_array needs Linux; pass ordinary arrays instead")
-        outline = np.broadcast_to(np.empty((), dtype), shape)  # NumPy checks both
-        if outline.dtype.hasobject:
+        template = np.broadcast_to(np.empty((), dtype), shape)  # NumPy checks both
+        if template.dtype.hasobject:
             raise TypeError("dtype: Python objects cannot be shared")
-        size = math.prod(outline.shape) * outline.itemsize
+        size = math.prod(template.shape) * template.itemsize
         path, identity, mapping = shared_files.create(max(size, 1))
         memory = np.frombuffer(mapping, np.uint8)
         region = SdkRegion(path, identity, memory)
         self._live[region] = weakref.finalize(memory, self._on_death, region)
-        return region, memory[:size].view(outline.dtype).reshape(outline.shape)
+        return region, memory[:size].view(template.dtype).reshape(template.shape)
 
     def region_of(self, array: NDArray[Any]) -> SdkRegion | None:
         if not self._live:

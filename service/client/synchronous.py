@@ -59,7 +59,7 @@ class Client(BaseClient[httpx.Client]):
             y = client.lrn(x, local_size=5, alpha=1e-4, beta=0.75, layout="NHWC")
         """
         batch = Batch([x], local_size, encoding, out, progress, options, self._shared)
-        return cast(ArrayT, _finished(self._compute(batch)))
+        return cast(ArrayT, _run_blocking(self._compute(batch)))
 
     def lrn_grad(
         self,
@@ -78,7 +78,7 @@ class Client(BaseClient[httpx.Client]):
             dx = client.lrn_grad(x, g, local_size=5)
         """
         batch = Batch([x, g], local_size, encoding, out, progress, options, self._shared)
-        return cast(ArrayT, _finished(self._compute(batch)))
+        return cast(ArrayT, _run_blocking(self._compute(batch)))
 
     def shared_array(self, shape: Shape, dtype: DTypeLike = np.float32) -> NDArray[Any]:
         """Return a zeroed array that a server with --shared-memory reads and writes in place.
@@ -87,8 +87,8 @@ class Client(BaseClient[httpx.Client]):
             x, y = client.shared_array(shape), client.shared_array(shape)
             client.lrn(x, 5, out=y)
         """
-        _finished(self._unregister_released())
-        return _finished(self._share(*self._shared.create(shape, dtype)))
+        _run_blocking(self._unregister_released())
+        return _run_blocking(self._share(*self._shared.create(shape, dtype)))
 
     def info(self) -> dict[str, Any]:
         """Return the server's version, back end and limits.
@@ -96,7 +96,7 @@ class Client(BaseClient[httpx.Client]):
         Example:
             client.info()["limits"]["max_tensor_bytes"]
         """
-        return _finished(self._ask(Message("GET", "info")))
+        return _run_blocking(self._ask(Message("GET", "info")))
 
     def validate(self, descriptor: Mapping[str, Any]) -> dict[str, Any]:
         """Return the descriptor normalised, with the byte lengths that it implies.
@@ -104,11 +104,11 @@ class Client(BaseClient[httpx.Client]):
         Example:
             client.validate({"InputTensor": {"Sizes": [1, 3, 8, 8]}, "LocalSize": 5})
         """
-        return _finished(self._ask(Message("POST", "lrn/validate", descriptor)))
+        return _run_blocking(self._ask(Message("POST", "lrn/validate", descriptor)))
 
     def close(self) -> None:
         """Close the connections and end the regions. Shared arrays stay readable."""
-        _finished(self._close())
+        _run_blocking(self._close())
         pool = self._pools.find(None)
         while pool and pool.spare_workers:
             pool.spare_workers.pop().join()
@@ -126,7 +126,7 @@ class Client(BaseClient[httpx.Client]):
         time.sleep(seconds)
 
     async def _run(self, call: Call, work: Work, workers: int = 1, shield: bool = False) -> None:
-        shield = _gets_signals() and (shield or not self._endpoint.is_interruptible)
+        shield = _is_main_thread() and (shield or not self._endpoint.is_interruptible)
         if workers == 1 and not shield:
             await work(call)
             return
@@ -134,13 +134,15 @@ class Client(BaseClient[httpx.Client]):
 
         def report() -> None:
             try:
-                outcomes.put(_finished(work(call)))
+                outcomes.put(_run_blocking(work(call)))
             except BaseException as error:
                 outcomes.put(error)
 
         # One worker is kept from call to call, since starting it is a fifth of a small call.
         spare = self._pools.get(None).spare_workers
-        team = [spare.pop() if spare and _gets_signals() else _JobThread() for _ in range(workers)]
+        team = [
+            spare.pop() if spare and _is_main_thread() else _JobThread() for _ in range(workers)
+        ]
         try:
             for worker in team:
                 worker.jobs.put(partial(contextvars.copy_context().run, report))
@@ -161,16 +163,18 @@ class Client(BaseClient[httpx.Client]):
             worker.join()
 
     @asynccontextmanager
-    async def _turn(self, pool: Pool[httpx.Client], seconds: float | None) -> AsyncIterator[None]:
-        if _gets_signals():  # Ctrl-C could lose a turn for good, so this one thread needs none
+    async def _connection_slot(
+        self, pool: Pool[httpx.Client], seconds: float | None
+    ) -> AsyncIterator[None]:
+        if _is_main_thread():  # Ctrl-C could lose a turn for good, so this one thread needs none
             yield
             return
-        if not pool.turns.acquire(timeout=seconds):
+        if not pool.slots.acquire(timeout=seconds):
             raise httpx.PoolTimeout(ALL_BUSY)
         try:
             yield
         finally:
-            pool.turns.release()
+            pool.slots.release()
 
     async def _transfer(self, http: httpx.Client, attempt: Attempt) -> httpx.Response:
         request = attempt.request(http, attempt)
@@ -239,11 +243,11 @@ def _hang_up(http: httpx.Client) -> None:
         socket.socket.shutdown(_sockets[http], socket.SHUT_RDWR)
 
 
-def _gets_signals() -> bool:
+def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _finished(steps: Awaitable[T]) -> T:
+def _run_blocking(steps: Awaitable[T]) -> T:
     """Run a coroutine that never suspends, and return its result. No event loop is needed."""
     try:
         next(steps.__await__())

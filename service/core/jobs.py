@@ -61,8 +61,10 @@ def make_job(
     on_gpu = [name for name, it in shared.items() if it.region.on_gpu]
     if on_gpu:  # repacking takes device memory then, but host operands go over whole
         on_host = [name for name in descriptor.operands if name not in on_gpu]
-        outlines = [descriptor.operands[name].outline(name not in unaligned) for name in on_host]
-        scratch = sum(not is_dense(each) for each in outlines) * descriptor.output.packed_bytes
+        operands = [
+            descriptor.operands[name].shape_only_array(name not in unaligned) for name in on_host
+        ]
+        scratch = sum(not is_dense(each) for each in operands) * descriptor.output.packed_bytes
     else:
         scratch = job.scratch_bytes + len(overlapping) * descriptor.output.packed_bytes
     return job._replace(
@@ -86,6 +88,8 @@ def _planned(
                 f"{name}: expected at most {max_tensor_bytes:d} bytes (LRN_MAX_TENSOR_BYTES), "
                 f"found {size}; send a smaller batch"
             )
-    outlines = [it.outline(name not in unaligned) for name, it in descriptor.operands.items()]
-    plan, scratch = backend.forecast(descriptor.parameters, outlines)
+    operands = [
+        it.shape_only_array(name not in unaligned) for name, it in descriptor.operands.items()
+    ]
+    plan, scratch = backend.forecast(descriptor.parameters, operands)
     return Job(descriptor, backend, plan, backend.allocate_host or pageable, scratch, max(sizes))

@@ -36,7 +36,7 @@ def compute(
         return result
     backend = choose(backend_name, CPU_BACKENDS).backend
     *sources, result = arrays.operands(inputs, out, layout, arrays.host_view, ALL_TYPES)
-    sources = sources if out is None else arrays.apart_from(result, sources)
+    sources = sources if out is None else arrays.copy_if_overlapping(result, sources)
     backend.compute(parameters, sources, result)
     return arrays.returned_like(x, result, layout) if out is None else out
 

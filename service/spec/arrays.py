@@ -179,7 +179,7 @@ def may_overlap(one: Array, other: Array) -> bool:
     return start < other_stop and other_start < stop
 
 
-def apart_from(out: Array, inputs: Sequence[Array]) -> list[Array]:
+def copy_if_overlapping(out: Array, inputs: Sequence[Array]) -> list[Array]:
     """The inputs, with a copy in place of each that writing `out` would change."""
     return [each.copy("K") if may_overlap(each, out) else each for each in inputs]
 

@@ -170,7 +170,7 @@ class TensorDescriptor(DirectMLModel):
     def view(self, memory: Array, offset: int = 0) -> Array:
         return np.ndarray(self.sizes, self.dtype, memory, offset, self.byte_strides)
 
-    def outline(self, aligned: bool = True) -> Array:
+    def shape_only_array(self, aligned: bool = True) -> Array:
         """An array with this geometry and no memory behind it: never read its elements."""
         anchor = np.ndarray(1, self.dtype, np.empty(2, self.dtype), offset=0 if aligned else 1)
         return np.lib.stride_tricks.as_strided(
@@ -181,4 +181,4 @@ class TensorDescriptor(DirectMLModel):
         """Whether two elements share an address. Raises TooHardError if that is slow to tell."""
         if self.strides is None or self.packed_bytes > self.extent:
             return self.strides is not None
-        return overlaps_itself(self.outline())
+        return overlaps_itself(self.shape_only_array())

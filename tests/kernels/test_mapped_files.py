@@ -22,7 +22,7 @@ def path(tmp_path):
 
 
 def is_copied(x, out):
-    [source] = arrays.apart_from(out, [x])
+    [source] = arrays.copy_if_overlapping(out, [x])
     return not np.shares_memory(source, x)
 
 

@@ -96,7 +96,7 @@ def _compute_on_views(
         with library.stream(device) as stream, cupy.cuda.using_allocator(library.allocator(device)):
             view = partial(_view, streams)
             *sources, result = arrays.operands(inputs, out, layout, view, ALL_TYPES)
-            sources = sources if out is None else arrays.apart_from(result, sources)
+            sources = sources if out is None else arrays.copy_if_overlapping(result, sources)
             try:
                 choose("cuda").backend.compute(parameters, sources, result)
             finally:
