@@ -1,12 +1,12 @@
 import pytest
 
-from service.kernels import in_process
-
 
 @pytest.fixture(autouse=True)
 def numpy_for_auto(monkeypatch):
     """These tests are about PyTorch. With Numba, most of their time would go into compiling."""
-    monkeypatch.setattr(in_process, "CPU_BACKENDS", ("numpy",))
+    pytest.importorskip("torch")
+    for module in ("in_process", "pytorch.direct"):
+        monkeypatch.setattr(f"service.kernels.{module}.CPU_BACKENDS", ("numpy",))
 
 
 @pytest.fixture(autouse=True)

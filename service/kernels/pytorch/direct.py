@@ -3,21 +3,24 @@
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from service.errors import BackendUnavailableError, InvalidTensorError
 from service.kernels import in_process, threads
 from service.kernels.pytorch import composite, internals
-from service.spec.arrays import INPUT_NAMES, host_view, mark_changed, returned_like
+from service.kernels.registry import CPU_BACKENDS, choose
+from service.spec.arrays import INPUT_NAMES, Array, host_view, mark_changed, returned_like
 from service.spec.data_types import DataType
 from service.spec.layouts import NCHW, Layout
 from service.spec.parameters import Parameters
 
-KERNEL_TYPES = tuple(getattr(torch, each.scalar_name) for each in DataType)
+_DATA_TYPES = {getattr(torch, each.scalar_name): each for each in DataType}
+KERNEL_TYPES = tuple(_DATA_TYPES)
 
 
 def is_intercepted(tensors: Sequence[Any]) -> bool:
@@ -86,12 +89,31 @@ def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "au
         # In any order of the axes, dense memory is (all that is slower than C, C, all the rest).
         channels = x.shape[1]
         inner = strides[1] if channels > 1 else 1
-        shape = (x.numel() // (channels * inner), channels, inner)
-        operands = [each.as_strided(shape, (channels * inner, inner, 1)) for each in operands]
-    if x.is_cpu:  # once NumPy has seen a storage, PyTorch refuses to resize or free it in place
-        operands = [from_dlpack(to_dlpack(each.resolve_neg())) for each in operands]
-    compute_arrays(operands[:-1], operands[-1], parameters, NCHW if rank == 4 else "NCW", backend)
+        shape = (x.numel() // (channels * inner), channels, 1, inner)
+        strides = (channels * inner, inner, inner, 1)
+        operands = [each.as_strided(shape, strides) for each in operands]
+    if interop:
+        compute_arrays(operands[:-1], operands[-1], parameters, NCHW, backend)
+        return out
+    # The operands are alike and `out` is new, so the checks of `in_process` would only cost time.
+    *sources, result = map(_numpy_view, operands)
+    with threads.at_most(torch.get_num_threads()):
+        choose(backend, CPU_BACKENDS).backend.compute(parameters, sources, result)
     return out
+
+
+def _numpy_view(tensor: Tensor) -> Array:
+    """Unlike `Tensor.numpy`, this leaves PyTorch able to resize or free the storage in place."""
+    tensor = tensor.resolve_neg()
+    dtype = _DATA_TYPES[tensor.dtype].dtype
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), False),
+        "typestr": dtype.str,  # for bfloat16 this gives only the size, so `view` sets the type
+        "shape": tensor.shape,
+        "strides": tuple([step * dtype.itemsize for step in tensor.stride()]),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
 
 
 def _interop_if_it_runs(x: Tensor) -> Any:
