@@ -112,6 +112,21 @@ def test_ordinary_data_needs_no_second_pass(gradient, region, options):
     assert not first.run(operands, 0, 1)
 
 
+def test_a_call_waits_for_the_repair_to_compile_only_if_it_needs_one(monkeypatch):
+    x, compiled = tensor((2, 20, 13, 13)), []
+    lrn(x, 5, backend="numba")  # so that the self-test is over
+    first, repair = (each.kernel for each in passes.passes_for(plan_for(x, 5, False)))
+    compile_kernel = type(first).compile
+    monkeypatch.setattr(
+        type(first), "compile", lambda it: compiled.append(it) or compile_kernel(it)
+    )
+    lrn(x, 5, backend="numba")
+    assert repair not in compiled
+    x[1, 10, 6, 6] = 1e30
+    oracle.check(lrn(x, 5, backend="numba"), x, 5)
+    assert repair in compiled
+
+
 @pytest.mark.parametrize("image", [0, -1])
 def test_a_repair_in_any_thread_changes_only_its_own_windows(image):
     x, g = tensor((8, 64, 47, 47)), tensor((8, 64, 47, 47), seed=1)

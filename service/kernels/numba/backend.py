@@ -38,9 +38,10 @@ class NumbaBackend(Backend):
         passes = passes_for(plan)
         if not passes:
             NumpyBackend().run(plan, inputs, out)
-        for each in passes:  # all of them now, so that no later outlier waits for the compiler
-            each.kernel.compile()
         for each in passes:
+            # The repair pass is the slower one to compile, and most data never needs it. A server
+            # has called `compile` for both passes, so that no request waits here.
+            each.kernel.compile()
             if _run_pass(each, (*inputs, out)):
                 break
 
