@@ -14,6 +14,7 @@ import numpy as np
 
 from service.errors import BackendUnavailableError, safe_repr
 from service.kernels.backend import Backend
+from service.kernels.cuda import disk_cache
 from service.kernels.cuda.driver import has_gpu
 from service.kernels.threads import thread_count
 from service.signals import signals_deferred
@@ -86,6 +87,8 @@ def lacks_device(name: str) -> bool:
 @cache
 def construct(name: str) -> Backend:
     """The back end's one instance, before its self-test."""
+    if name == "cuda":
+        disk_cache.protect()
     with signals_deferred():  # an interrupted import of Numba cannot be repeated
         backend: Backend = resolve_name(BACKENDS[name].path)()
     return backend

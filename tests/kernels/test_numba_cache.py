@@ -80,12 +80,11 @@ def test_a_damaged_file_is_replaced(folder, damage):
 
 
 def test_a_full_disk_costs_only_a_warning(folder, monkeypatch):
-    def write_some(path, data):
-        path.write_text("cut short")
+    def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     warnings = []
-    monkeypatch.setattr(Path, "write_bytes", write_some)
+    monkeypatch.setattr(Path, "replace", fail)
     monkeypatch.setattr(cache._logger, "warning", lambda text, error: warnings.append(text % error))
     unsaved = kernel()
     unsaved.compile()

@@ -15,7 +15,8 @@ Every program starts with common.cu (types and memory) and power.cu (D^-Beta and
 one adds window.cu (sums in registers, and the float64 fallback).
 
     Choosing, with no GPU   variants (programs and block shapes), launches, tiling, arguments
-    Running a plan          dispatch, then prepared or general; programs compiles; driver
+    Running a plan          dispatch, then prepared or general; driver
+    Compiling               programs, disk_cache (keeps other users out of CuPy's cache)
     The server's arrays     backend, transfers (host memory), sharing (another process's memory)
     A caller's GPU arrays   interop, libraries (CuPy's and PyTorch's memory, streams and allocators)
 """

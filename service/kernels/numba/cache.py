@@ -13,6 +13,7 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ import llvmlite
 import numba
 
 from service.kernels.numba import internals, processor
+from service.kernels.permissions import is_trusted, make_folder, read_trusted
 from service.kernels.registry import FORK_LOCKS
 from service.signals import signals_deferred
 
@@ -70,19 +72,26 @@ def writable_folder() -> Path | None:
 
 
 def _folders() -> Iterator[Path]:
-    """Where kernels may be kept, in order of preference."""
+    """Where kernels may be kept, in order of preference.
+
+    Each is a folder that only this module creates, so its mode never comes from a lax umask.
+    """
     if not internals.CAN_STORE:
         return
     if numba.config.CACHE_DIR:
-        yield Path(numba.config.CACHE_DIR, "lrn-service")
-    yield _PACKAGE / "__pycache__"
+        yield Path(numba.config.CACHE_DIR, "lrn-service/kernels")
+    yield _PACKAGE / "__pycache__/kernels"
     with suppress(RuntimeError):  # a container's user may have no home
-        yield Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lrn-service")
+        user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        yield Path(user_cache, "lrn-service/kernels")
 
 
 def _is_writable(folder: Path) -> bool:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
+        if not is_trusted(folder.stat()):
+            _warn_of(folder)
+            return False
         # tempfile would keep retrying in a folder that Windows denies.
         (probe := folder / f"{uuid.uuid4().hex}.tmp").touch()
         probe.unlink()
@@ -91,12 +100,17 @@ def _is_writable(folder: Path) -> bool:
     return True
 
 
+@cache
+def _warn_of(folder: Path) -> None:
+    _logger.warning("the kernel cache %s is not used, because another user can write it", folder)
+
+
 def _read(name: str) -> bytes | None:
     """Look in the first writable folder, and in the read-only ones before it."""
     for folder in _folders():
         with suppress(OSError, EOFError, zlib.error):
-            if code := gzip.decompress((folder / name).read_bytes()):  # which checks a CRC
-                return code
+            if packed := read_trusted(folder / name):
+                return gzip.decompress(packed)  # which checks a CRC
         if _is_writable(folder):
             break
     return None
@@ -105,15 +119,16 @@ def _read(name: str) -> bytes | None:
 def _write(name: str, code: bytes) -> None:
     if not (folder := writable_folder()):
         return
-    partial = folder / f"{uuid.uuid4().hex}.tmp"
+    draft = folder / f"{uuid.uuid4().hex}.tmp"
     try:
-        partial.write_bytes(gzip.compress(code, 1))
-        partial.replace(folder / name)
+        with open(draft, "xb", opener=partial(os.open, mode=0o644)) as file:
+            file.write(gzip.compress(code, 1))
+        draft.replace(folder / name)
     except OSError as error:
         _logger.warning("a compiled Numba kernel could not be saved: %s", error)
     finally:
         with suppress(OSError):
-            partial.unlink()
+            draft.unlink()
 
 
 def _stamp() -> bytes:

@@ -1,0 +1,29 @@
+"""Guards CuPy's cache of kernels. CuPy creates it by the umask, and loads any file in it."""
+
+import logging
+import os
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from service.kernels.permissions import is_trusted, make_folder
+
+_logger = logging.getLogger("lrn")
+
+
+def protect() -> None:
+    """Create the cache before CuPy does, and turn it off if another user can change it."""
+    # A program that has imported CuPy itself runs its own kernels from that cache already.
+    if "cupy" in sys.modules or not find_spec("cupy"):
+        return
+    folder = Path(os.environ.get("CUPY_CACHE_DIR") or Path.home() / ".cupy/kernel_cache").resolve()
+    make_folder(folder)
+    os.environ["CUPY_CACHE_DIR"] = str(folder)  # so that CuPy follows no link that could change
+    # CuPy opens each file by its path, so the parent folders matter too.
+    for path in (*folder.parents, folder, *folder.iterdir()):
+        with suppress(FileNotFoundError):  # another process has just renamed its temporary file
+            if not is_trusted(path.lstat(), may_be_sticky=path in folder.parents):
+                _logger.warning("CuPy's kernel cache is not used: another user can write %s", path)
+                os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+                return
