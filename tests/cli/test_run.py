@@ -3,6 +3,8 @@
 import json
 import os
 import socket
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -10,12 +12,12 @@ import numpy as np
 import pytest
 
 from service import kernels
-from service.cli import main, run
+from service.cli import main, workload
 from service.kernels import threads
 from tests import oracle, requests
 from tests.cases import quick_and_slow
 from tests.samples import STRONG, tensor
-from tests.servers import running_server
+from tests.servers import ROOT, running_server
 
 X = tensor((3, 6, 4, 5))
 NHWC = {"Sizes": X.shape, "Strides": [120, 1, 30, 6]}
@@ -181,12 +183,49 @@ def test_threads_and_backend_reach_the_call(cli, monkeypatch):
     monkeypatch.setattr(kernels, "lrn", record)
     np.save("x.npy", X)
     cli(f"run x.npy -o y.npy {FLAGS} --threads 77 {QUICKLY}")
-    cli(f"run x.npy -o y.npy {FLAGS}")
-    assert calls == [("numpy", 77), ("auto", threads.default_thread_count())]
+    cli(f"run x.npy -o y.npy {FLAGS} --backend numba")
+    assert calls == [("numpy", 77), ("numba", threads.default_thread_count())]
     monkeypatch.setenv("LRN_THREADS", "many")
     threads.default_thread_count.cache_clear()
     code, printed = cli(f"run x.npy -o y.npy {FLAGS}")
     assert (code, "LRN_THREADS" in printed) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "inputs", "megabytes", "expected"),
+    [
+        ("f4", 1, 400, "numpy"),
+        ("f4", 1, 2000, "auto"),
+        ("f2", 1, 40, "numpy"),
+        ("f2", 1, 400, "auto"),
+        ("f4", 2, 40, "numpy"),
+        ("f4", 2, 400, "auto"),
+    ],
+)
+def test_auto_loads_numba_only_for_work_that_repays_it(dtype, inputs, megabytes, expected):
+    x = np.broadcast_to(np.ones(1, dtype), (megabytes, 1, 1000, 1000 // np.dtype(dtype).itemsize))
+    work = workload.Workload(None, "NCHW", None, [], [x] * inputs, None)
+    assert workload.in_process(work, "auto").keywords == {"backend": expected}
+
+
+def test_a_small_file_is_run_without_importing_numba(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    program = "import sys, service.cli as it; print(it.main(), 'numba' in sys.modules)"
+    line = ["run", tmp_path / "x.npy", "-o", tmp_path / "y.npy", *FLAGS.split()]
+    printed = subprocess.check_output([sys.executable, "-c", program, *line], cwd=ROOT, text=True)
+    assert printed.split() == ["0", "False"]
+    oracle.check(np.load(tmp_path / "y.npy"), X, 3, **STRONG)
+
+
+@pytest.mark.parametrize("name", ["y.bin", "y.RAW", "y.f32", "y.npy.dat", "y.csv"])
+def test_a_npy_result_is_not_given_a_name_that_hides_its_header(cli, name):
+    np.save("x.npy", X)
+    np.savez("x.npz", X)
+    for source in ("x.npy", "x.npz"):
+        assert "so name it .npy" in refusal(cli, f"run {source} -o {name} {FLAGS}")
+    for allowed in ("y", "y.NPY"):
+        assert cli(f"run x.npy -o {allowed} {FLAGS}") == (0, "")
+        oracle.check(np.load(allowed), X, 3, **STRONG)
 
 
 @pytest.mark.parametrize(
@@ -289,7 +328,7 @@ def test_a_failure_part_way_keeps_the_old_output(cli, small_server):
 @pytest.mark.skipif(os.name == "nt", reason="Windows does not let a mapped file be cut")
 @pytest.mark.parametrize("block_bytes", [480, 1 << 20], ids=["first block", "last block"])
 def test_an_input_that_is_cut_short_meanwhile(cli, monkeypatch, block_bytes):
-    monkeypatch.setattr(run, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(workload, "_BLOCK_BYTES", block_bytes)
     monkeypatch.setattr(kernels, "lrn", lambda x, **_: os.truncate("x.npy", 0) or x)
     np.save("x.npy", X)
     assert cli(f"run x.npy -o y.npy {FLAGS}") == (
@@ -340,7 +379,7 @@ def test_a_layer_is_chosen_by_name(cli):
 @pytest.mark.parametrize(("order", "largest"), [("C", 960), ("F", 2880)])
 def test_blocks_are_larger_only_between_two_axis_orders(cli, monkeypatch, order, largest):
     sizes = []
-    monkeypatch.setattr(run, "_BLOCK_BYTES", 960)
+    monkeypatch.setattr(workload, "_BLOCK_BYTES", 960)
     monkeypatch.setattr(kernels, "lrn", lambda x, **_: sizes.append(x.nbytes) or x)
     np.save("x.npy", tensor((40, 6, 4, 5)).copy(order))
     assert cli(f"run x.npy -o y.npy {FLAGS}") == (0, "")
