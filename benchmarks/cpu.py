@@ -1,4 +1,4 @@
-"""The CPU back ends beside a copy, OpenVINO, ONNX Runtime and PyTorch, on one thread."""
+"""The CPU back ends beside a copy and five other libraries, on one thread."""
 
 import math
 import statistics
@@ -6,6 +6,7 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from service.kernels import lrn, lrn_grad
 from service.kernels.threads import set_thread_count
 from service.machine import usable_cores
 from service.spec.arrays import Array
-from tests.samples import REGIONS, channels_last, tensor
+from tests.samples import DTYPES, REGIONS, channels_last, tensor
 
 BATCH = 32
 UNCACHED_ELEMENTS = 20_000_000
@@ -84,6 +85,8 @@ def channels(report: Report) -> None:
         x = tensor(shape)
         rivals = {
             "OpenVINO": peers.openvino(x.shape, [1], 5, ALPHA, beta, 1),
+            "ncnn": peers.ncnn(5, ALPHA, beta),
+            "OpenCV": peers.opencv(5, alpha=ALPHA, beta=beta),
             "ONNX Runtime": peers.onnx_runtime(5, alpha=ALPHA, beta=beta),
             "PyTorch": peers.pytorch(5, alpha=ALPHA, beta=beta),
         }
@@ -106,6 +109,16 @@ def layers(report: Report) -> None:
             for form, array in inputs.items()
         }
         report.add("numba across channels, 80 MB: times a copy", {"Layer": label(layer)} | row)
+
+
+def types(report: Report) -> None:
+    for shape, beta in product([(1, 192, 112, 112), (BATCH, *LAYERS[0])], (0.75, 0.6)):
+        x = tensor(shape)
+        works = [ours("numba", x.astype(dtype), beta=beta) for dtype in DTYPES]
+        single, half, brain = milliseconds(*works)
+        row = {"float32, ms": single, "float16": half / single, "bfloat16": brain / single}
+        case = {"Tensor": label(shape), "Beta": str(beta)}
+        report.add("numba across channels: times float32", case | row)
 
 
 def forms(report: Report) -> None:
@@ -168,7 +181,7 @@ def scaling(report: Report) -> None:
     set_thread_count(1)
 
 
-SECTIONS = {each.__name__: each for each in (channels, layers, forms, growth, scaling)}
+SECTIONS = {each.__name__: each for each in (channels, layers, types, forms, growth, scaling)}
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """cuDNN's LRN through ctypes, from the copy that PyTorch loads. Works on CUDA PyTorch tensors."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +29,12 @@ class CudnnLrn:
 
     def backward(self, x: Any, y: Any, g: Any, result: Any) -> Any:
         return self._run("cudnnLRNCrossChannelBackward", [y, g, x], result)
+
+    def on_current_stream(self, work: Callable[[], Any]) -> Any:
+        """Move cuDNN to PyTorch's current stream, which a CUDA graph records, and do the work."""
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        self._call("cudnnSetStream", self._handle, stream)
+        return work()
 
     def close(self) -> None:
         self._call("cudnnDestroyTensorDescriptor", self._tensor)

@@ -1,6 +1,6 @@
 """The PyTorch layer and the cost of one call, beside PyTorch's own LRN, torch.compile and cuDNN.
 
-python -m benchmarks.layer [--device cpu] [--only calls layer training alexnet compiled]
+python -m benchmarks.layer [--device cpu] [--only calls layer graph training alexnet compiled]
 """
 
 import copy
@@ -16,11 +16,12 @@ from torch import nn
 
 import service.torch
 from benchmarks.common import LAYERS, Report, argument_parser, label, processor, verify_peer
-from benchmarks.cudnn import CudnnLayer
-from service.kernels import lrn
+from benchmarks.cudnn import CudnnLayer, CudnnLrn
+from service.kernels import lrn, lrn_grad
 
 SIZE, ALPHA, BETA, K = 5, 1e-4, 0.75, 1.0
 ROUNDS = 9
+CALLS_IN_GRAPH = 100
 BATCHES = {"cuda": 128, "cpu": 16}
 FORMATS = {
     "float32": (torch.float32, torch.contiguous_format),
@@ -50,7 +51,7 @@ def time_layers(rivals: Mapping[str, Work], x: Any, device: str) -> dict[str, fl
     for name, work in rivals.items():
         if name != "torch.relu":
             verify_peer(torch.as_tensor(work()).cpu().numpy(), x.cpu().numpy(), SIZE)
-    times = wall_times(rivals, device, 300 if device == "cuda" else 3)
+    times = wall_times(rivals, device, 300 if device == "cuda" or x.numel() < 10_000 else 3)
     return {name: 1e6 * seconds for name, seconds in times.items()}
 
 
@@ -91,12 +92,59 @@ def calls(report: Report, device: str) -> None:
 @torch.no_grad()
 def layer(report: Report, device: str) -> None:
     ours = service.torch.LocalResponseNorm(SIZE, ALPHA, BETA, K)
-    for batch in (1, 8, 32):
-        x = activations(batch, device)
+    tiny = 50 * torch.randn(1, 8, 4, 4, device=device)
+    for x in (tiny, *(activations(batch, device) for batch in (1, 8, 32))):
         times = time_layers({"Ours": partial(ours, x)} | peers(x), x, device)
-        if "cuDNN" in times:
-            times["Ours over cuDNN"] = times["Ours"] / times["cuDNN"]
+        rival = "cuDNN" if x.is_cuda else "PyTorch"
+        times[f"Ours over {rival}"] = times["Ours"] / times[rival]
         report.add("The layer in inference, µs", {"Input": label(x.shape)} | times)
+
+
+def captured(work: Work) -> tuple[Work, Any]:
+    """Record many calls in a CUDA graph. Returns its replay, and the result that a replay gave."""
+    stream, recording = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()  # compiling cannot be recorded
+    with torch.cuda.graph(recording, stream=stream):
+        for _ in range(CALLS_IN_GRAPH - 1):
+            work()
+        result = work()
+    result.fill_(torch.nan)
+    recording.replay()
+    return recording.replay, result
+
+
+@torch.no_grad()
+def graph(report: Report, device: str) -> None:
+    """The GPU's own time, without the host's cost of a call. Small inputs stay in the L2 cache."""
+    if device != "cuda":
+        return
+    ours = service.torch.LocalResponseNorm(SIZE, ALPHA, BETA, K)
+    for batch in (1, 2, 4, 8, 16, 32):
+        x, g = activations(batch, device), activations(batch, device)
+        cudnn = CudnnLrn(x, SIZE, ALPHA, BETA, K)
+        y = cudnn.forward(x, torch.empty_like(x))
+        rivals: dict[str, Work] = {
+            "Copy": partial(torch.empty_like(x).copy_, x),
+            "Ours": partial(ours, x),
+            "cuDNN": partial(cudnn.forward, x, torch.empty_like(x)),
+            "PyTorch": partial(nn.LocalResponseNorm(SIZE, ALPHA, BETA, K), x),
+            "Gradient: ours": partial(lrn_grad, x, g, SIZE, alpha=ALPHA, beta=BETA, bias=K),
+            "Gradient: cuDNN": partial(cudnn.backward, x, y, g, torch.empty_like(x)),
+        }
+        replays = {}
+        for name, work in rivals.items():
+            if "cuDNN" in name:
+                work = partial(cudnn.on_current_stream, work)
+            replays[name], result = captured(work)
+            if name != "Copy":
+                given = g[-1:].cpu().numpy() if "Gradient" in name else None
+                verify_peer(result[-1:].cpu().numpy(), x[-1:].cpu().numpy(), SIZE, given)
+        times = wall_times(replays, device, 10)
+        row = {name: 1e6 * seconds / CALLS_IN_GRAPH for name, seconds in times.items()}
+        report.add(f"In a CUDA graph, {label(LAYERS[0])}, µs a call", {"Batch": batch} | row)
+        cudnn.close()
 
 
 def training(report: Report, device: str) -> None:
@@ -213,6 +261,7 @@ def time_steps(models: Mapping[str, nn.Module], images: Any, training: bool) -> 
 SECTIONS = {
     "calls": calls,
     "layer": layer,
+    "graph": graph,
     "training": training,
     "alexnet": alexnet,
     "compiled": partial(alexnet, whole_model_compiled=True),
