@@ -22,7 +22,7 @@ import uvicorn
 from service.api import app_around
 from service.core import logs
 from service.core.engine import Engine
-from service.core.metrics import worker_metrics
+from service.core.metrics_page import worker_metrics
 from service.core.settings import Settings
 from service.core.workers import WorkerGroup
 from service.errors import LrnError

@@ -4,19 +4,11 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from copy import copy
-from functools import partial
 from itertools import accumulate
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from prometheus_client import Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-
-from service.errors import BackendUnavailableError
-from service.version import __version__
-
-if TYPE_CHECKING:
-    from service.core.engine import Engine
+from prometheus_client import Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 
 _BUCKETS = (0.0001, 0.0005, 0.0025, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0)
 _STAGES = ("queue", "upload", "compute", "download")
@@ -48,8 +40,8 @@ class _Histogram:
 class Metrics:
     """What one worker counts. Gauges are read only when asked for, and cost a request nothing.
 
-    Only the event loop counts, so plain numbers do. prometheus_client's own counters take a lock
-    each, which made up a fifteenth of a small request's time.
+    Only the event loop counts, so plain numbers are enough. prometheus_client's own counters would
+    each take a lock, which slows a small request.
     """
 
     def __init__(self) -> None:
@@ -104,35 +96,6 @@ def _histograms(name: str, text: str, label: str, table: Mapping[str, _Histogram
         buckets = list(zip(bounds, accumulate(each.counts), strict=True))
         family.add_metric([value], buckets, each.sum)
     return family
-
-
-def worker_metrics(engine: "Engine") -> list[Metric]:
-    """Return the metrics that add up over workers."""
-    admission = engine.admission
-    gauges = (
-        ("lrn_budget_bytes", "The memory budget", admission.budget),
-        ("lrn_budget_used_bytes", "Bytes reserved", admission.used),
-        ("lrn_queue_length", "Requests waiting for memory", admission.waiting),
-        ("lrn_idle_buffer_bytes", "Buffers kept for reuse", engine.buffers.idle_bytes),
-    )
-    return [*engine.metrics.counted(), *(GaugeMetricFamily(*each) for each in gauges)]
-
-
-def metrics_page(engine: "Engine") -> bytes:
-    """Return the whole server's metrics in Prometheus's text format."""
-    ready = GaugeMetricFamily("lrn_ready", "1 while /health/ready answers 200", _is_ready(engine))
-    build = GaugeMetricFamily("lrn_build_info", "Always 1", labels=["version", "backend"])
-    build.add_metric([__version__, engine.backend.name], 1)
-    metrics = [build, ready, *engine.workers.total_metrics(partial(worker_metrics, engine))]
-    return generate_latest(SimpleNamespace(collect=lambda: metrics))
-
-
-def _is_ready(engine: "Engine") -> bool:
-    try:
-        engine.check_ready()
-    except BackendUnavailableError:
-        return False
-    return True
 
 
 def add_up(metrics: Iterable[Metric]) -> list[Metric]:

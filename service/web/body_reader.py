@@ -11,7 +11,8 @@ from service.errors import (
     safe_repr,
 )
 from service.spec import jsontext
-from service.web.transfer import SHORT_BODY_BYTES, ClientGoneError, Transfer
+from service.web.connections.extension import SHORT_BODY_BYTES
+from service.web.transfer import ClientGoneError, Transfer
 
 _NOTHING = memoryview(b"")
 _INFLATED_PIECE = 1 << 17

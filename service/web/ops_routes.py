@@ -9,7 +9,7 @@ from fastapi.responses import FileResponse, PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from service.core.engine import MIN_GPU_ELEMENTS, MIN_SHARED_GPU_ELEMENTS
-from service.core.metrics import metrics_page
+from service.core.metrics_page import metrics_page
 from service.spec import jsontext
 from service.version import __version__
 from service.web.exchange import engine_of

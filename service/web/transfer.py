@@ -10,17 +10,14 @@ from starlette.types import Message, Receive, Scope, Send
 from service.core.engine import Engine
 from service.core.request import LrnRequest
 from service.errors import UploadTimeoutError
+from service.web.connections.extension import CONNECTION_EXTENSION
 
 if TYPE_CHECKING:
     from service.web.connections.uvicorn_protocol import Connection
 
 T = TypeVar("T")
 
-# The ASGI extension that `lrn serve` offers. Under other servers the app does without it.
-CONNECTION_EXTENSION = "lrn.connection"
 TRANSFER_KEY = "lrn.transfer"  # in the scope, while the app runs
-# A body up to this long is read before its request is admitted.
-SHORT_BODY_BYTES = 64 << 10
 _WATCH_SECONDS = 0.25
 
 

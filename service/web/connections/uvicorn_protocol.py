@@ -25,10 +25,10 @@ from service.errors import (
     OverloadedError,
     UploadTimeoutError,
 )
+from service.web.connections.extension import CONNECTION_EXTENSION, SHORT_BODY_BYTES
 from service.web.connections.limits import ConnectionLimits
 from service.web.connections.peers import user_of_socket
 from service.web.problems import error_response, is_v2_path, title
-from service.web.transfer import CONNECTION_EXTENSION, SHORT_BODY_BYTES
 
 if sys.platform == "linux":
     from fcntl import ioctl
