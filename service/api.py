@@ -1,7 +1,7 @@
 """The FastAPI app, and the operator's routes. docs/development.md follows a request from here."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from functools import cache, partial
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -73,7 +73,8 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     """
     engine = Engine(settings or Settings())
     logs.announce(engine.settings)
-    engine.warm_up()
+    with closing(engine):  # no thread is left running, since the host may fork before it starts
+        engine.warm_up()
     return app_around(engine)
 
 
@@ -83,8 +84,10 @@ def app_around(engine: Engine) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        yield
-        engine.close()
+        engine.start()
+        with closing(engine):
+            engine.check_alive()
+            yield
 
     app = FastAPI(
         title="lrn-service",

@@ -7,7 +7,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+
+if sys.platform != "win32":
+    import resource
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -61,27 +63,17 @@ def usable_memory() -> int | None:
     return min(limits, default=None)
 
 
-class FileBudget(NamedTuple):
-    """How many open files each use may have."""
-
-    connections: int
-    regions: int
-
-
-def file_budget(with_regions: bool = True) -> FileBudget:
-    """Share out the limit on open files. An eighth or more stays free for temporary files."""
-    limit = raise_file_limit()
-    return FileBudget(limit // 2, limit * 3 // 8) if with_regions else FileBudget(limit * 3 // 4, 0)
-
-
-def raise_file_limit() -> int:
-    """Allow this process as many open files as the system lets it have, and return that count."""
+def file_limit() -> int:
+    """How many files this process may have open."""
     if sys.platform == "win32":
         return _ENOUGH_FILES
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        soft = hard
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return _ENOUGH_FILES if soft == resource.RLIM_INFINITY else soft
+
+
+def raise_file_limit() -> None:
+    """Allow this process and its children as many open files as the system lets them have."""
+    if sys.platform != "win32":
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

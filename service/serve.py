@@ -26,6 +26,7 @@ from service.core.metrics_page import worker_metrics
 from service.core.settings import Settings
 from service.core.workers import WorkerGroup
 from service.errors import LrnError
+from service.machine import raise_file_limit
 from service.supervisor import STARTUP_FAILURE, Supervisor
 from service.web.connections.limits import ConnectionLimits
 from service.web.connections.listeners import bound_sockets, url_of
@@ -48,6 +49,7 @@ def serve(settings: Settings) -> NoReturn:
     _on_signals(lambda: _exit_now(0))  # there is nothing to drain yet
     logs.configure(settings)
     logs.announce(settings)
+    raise_file_limit()
     with _at_exit:
         listeners = _at_exit.enter_context(bound_sockets(settings))
         if settings.workers == 1:

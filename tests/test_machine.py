@@ -43,12 +43,6 @@ def test_container_limits_bind(tmp_path, monkeypatch, membership, files):
     assert Settings().memory_budget_bytes == 128 << 20
 
 
-@pytest.mark.parametrize(("with_regions", "shares"), [(True, (512, 384)), (False, (768, 0))])
-def test_some_open_files_stay_free(monkeypatch, with_regions, shares):
-    monkeypatch.setattr(machine, "raise_file_limit", lambda: 1024)
-    assert machine.file_budget(with_regions) == shares
-
-
 @pytest.mark.parametrize(("usable", "budget"), [(2 << 30, 1 << 30), (64 << 30, 8 << 30)])
 def test_the_default_budget_is_half_of_the_memory_up_to_8_gib(monkeypatch, usable, budget):
     monkeypatch.setattr("service.core.settings.usable_memory", lambda: usable)

@@ -17,8 +17,18 @@ from service.spec.data_types import DIRECTML_TYPES, DataType
 from service.spec.parameters import Parameters
 
 _logger = logging.getLogger("lrn")
-# tqdm's own lock is a multiprocessing semaphore, which a worker's exit would report as leaked.
-tqdm.set_lock(threading.RLock())
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """A bar that leaves the process as it was.
+
+    tqdm's own starts a thread that never ends, and its lock fixes multiprocessing's start method.
+    """
+
+    monitor_interval = 0
+
+
+_Bar.set_lock(threading.RLock())
 
 
 class CompileQueue:
@@ -56,7 +66,7 @@ class CompileQueue:
         futures = {self.submit(backend, plan) for plan in plans}
         finished = as_completed(futures)
         # The bar shows only on a terminal, and only when the kernels are not in the cache.
-        list(tqdm(finished, "compiling", len(futures), leave=False, disable=None, delay=1))
+        list(_Bar(finished, "compiling", len(futures), leave=False, disable=None, delay=1))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import threading
 import time
 from bisect import bisect_left
@@ -31,12 +32,18 @@ from service.machine import usable_cores
 from service.spec.descriptor import Descriptor
 
 T = TypeVar("T")
+_Chores = SimpleQueue[Callable[[], object] | None]
 
 # Under `auto`, smaller tensors stay on the CPU, where a whole request measures faster.
 MIN_GPU_ELEMENTS, MIN_SHARED_GPU_ELEMENTS = 200_000, 1_000_000
 # Work is sorted by these sizes into thread pools, so that short work never waits behind long work.
 _POOL_BYTES = (256 << 10, 16 << 20, math.inf)
 _IDLE_BUFFER_SECONDS = 10
+_CHECK_SECONDS = 1
+_FORKED_GPU = (
+    "a GPU cannot be used after a fork, so create the app in each worker "
+    "(under gunicorn, leave out --preload)"
+)
 
 _logger = logging.getLogger("lrn")
 
@@ -56,10 +63,17 @@ class Engine:
         self.gpu_memory_bytes: int | None = None
         self.failure: str | None = None
         self.warm = self.draining = False
+        self.metrics = Metrics()
+        self._compiling_ahead = threading.Thread()
+        self._reset()
 
-        self._chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
+    def _reset(self) -> None:
+        """Make all that lasts from one start to its stop, and that a forked child cannot share."""
+        settings, workers = self.settings, self.workers
+        self._pid, self._started = os.getpid(), False
+        self._chores: _Chores = SimpleQueue()
         self.buffers = BufferPool(self._chores.put)
-        self.regions = Regions(settings, self._chores.put)
+        self.regions = Regions(settings, self._chores.put, self.backend if self.warm else None)
         self.spool = Spool(settings.spool_bytes // workers.size)
         self.admission = Admission(
             settings.memory_budget_bytes // workers.size,
@@ -67,7 +81,6 @@ class Engine:
             settings.queue_timeout_seconds,
             self._on_admission_change,
         )
-        self.metrics = Metrics()
         self.request_log = RequestLog(self.metrics, settings.access_log)
         self.compiler = CompileQueue(workers)
         threads = min(max(usable_cores() // workers.size, 2), 8)
@@ -76,7 +89,6 @@ class Engine:
             (index, holds_gil): ThreadPoolExecutor(1 if holds_gil else threads, "lrn")
             for index, holds_gil in product(range(len(_POOL_BYTES)), (False, True))
         }
-        self._started = self._closed = False
 
     def warm_up(self) -> None:
         """Choose the back end and compile its common kernels. It blocks for seconds."""
@@ -100,17 +112,25 @@ class Engine:
         )
 
     def start(self) -> None:
-        """Start the background threads, once. A host program may fork before this."""
-        if not self._started:
+        """Start the background threads, unless they are running in this process already."""
+        if self._pid != os.getpid():
+            self._reset()
+            if self.backend.on_gpu:
+                self.fail(BackendUnavailableError(_FORKED_GPU))
+        if not (self._started or self.failure):
             self._started = True
-            for work in (self._compile_ahead, self._keep_house):
-                threading.Thread(target=work, name="lrn-background", daemon=True).start()
+            _start_thread(self._keep_house, self._chores)
+            if not self._compiling_ahead.is_alive():  # an earlier start's may be in mid-compile
+                self._compiling_ahead = _start_thread(self._compile_ahead)
 
     def close(self) -> None:
-        self._closed = True
+        """End the threads, and let go of the buffers and regions. `start` may follow again."""
         self.compiler.close()
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
+        chores = self._chores
+        self._reset()  # the dropped regions leave their cleanup as chores
+        chores.put(None)
 
     def job(self, descriptor: Descriptor, shared: Mapping[str, SharedTensor] = {}) -> Job:
         backend = self.backend
@@ -159,26 +179,35 @@ class Engine:
         if self.small_backend is not self.backend:
             self.small_backend = self.compiler.choose_warm("auto", registry.CPU_BACKENDS).backend
         for plan, backend in product(later_plans(), {self.backend, self.small_backend}):
-            if not (self._closed or backend.is_warm(plan)):
+            if self._started and not backend.is_warm(plan):
                 with suppress(Exception):  # a request that needs this kernel will report it
                     self.compiler.compile(backend, plan, background=True)
-        _logger.info("the common kernels are all compiled")
+        if self._started:
+            _logger.info("the common kernels are all compiled")
 
-    def _keep_house(self) -> None:
-        """Free idle memory, and notice a dead GPU even when no request reaches it."""
-        while not self._closed:
+    def _keep_house(self, chores: _Chores) -> None:
+        """Do the chores as they come, and the regular checks once a second, until a None comes."""
+        due = time.monotonic() + _CHECK_SECONDS
+        while True:
             try:
-                self._do_chores(seconds=1)
-                self.buffers.trim(math.inf, _IDLE_BUFFER_SECONDS)
-                self.backend.check_health()
-                self.regions.remove_abandoned()
+                if (left := due - time.monotonic()) <= 0:
+                    due = time.monotonic() + _CHECK_SECONDS
+                    self.buffers.trim(math.inf, _IDLE_BUFFER_SECONDS)
+                    self.backend.check_health()  # a GPU may fail while no request reaches it
+                    self.regions.remove_abandoned()
+                elif chore := chores.get(timeout=left):
+                    chore()
+                else:
+                    return
+            except Empty:
+                pass
             except BackendUnavailableError as error:
                 self.fail(error)
             except Exception:  # one failed chore must not end the health checks
                 _logger.exception("housekeeping failed")
 
-    def _do_chores(self, seconds: float) -> None:
-        end = time.monotonic() + seconds
-        while (left := end - time.monotonic()) > 0:
-            with suppress(Empty):
-                self._chores.get(timeout=left)()
+
+def _start_thread(work: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, name="lrn-background", daemon=True)
+    thread.start()
+    return thread

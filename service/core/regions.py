@@ -25,7 +25,7 @@ from service.errors import (
     safe_repr,
 )
 from service.kernels.backend import Backend
-from service.machine import file_budget
+from service.machine import file_limit
 from service.spec.arrays import Array
 from service.spec.tensor_descriptor import TensorDescriptor
 
@@ -157,13 +157,18 @@ class SharedTensor(NamedTuple):
 class Regions:
     """The registered regions. System and CUDA regions share one set of names."""
 
-    def __init__(self, settings: Settings, run_later: Callable[[Callable[[], Any]], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        run_later: Callable[[Callable[[], Any]], None],
+        backend: Backend | None,
+    ) -> None:
         self._settings, self._run_later = settings, run_later
         self._by_name: dict[str, Region] = {}
         self._registering = threading.Lock()
         # The SDK's regions that are registered, or that a request still uses, with their names.
         self._in_use: list[tuple[str, weakref.ref[Region]]] = []
-        self._backend: Backend | None = None  # not known until it is warm
+        self._backend = backend  # None until it is warm
         self.remove_abandoned()
 
     def set_backend(self, backend: Backend) -> None:
@@ -230,7 +235,7 @@ class Regions:
         if len(regions) >= MAX_REGIONS:
             return f"{MAX_REGIONS} regions are registered, the most allowed"
         # A mapping holds one open file, and the SDK's lock is watched through a second.
-        if sum(1 + each.made_by_sdk for each in regions) >= file_budget().regions:
+        if sum(1 + each.made_by_sdk for each in regions) >= file_limit() * 3 // 8:
             return f"{len(regions)} regions are registered; raise the limit on open files for more"
         free = self._settings.shared_memory_bytes - sum(each.size for each in regions)
         if size > free:

@@ -5,7 +5,6 @@ import logging
 import re
 import secrets
 from collections.abc import Mapping
-from functools import cached_property
 
 from service.core.metrics import Metrics, Outcome
 
@@ -18,11 +17,7 @@ class RequestLog:
     def __init__(self, metrics: Metrics, access_log: bool) -> None:
         self._metrics, self._access_log = metrics, access_log
         self._numbers = itertools.count(1)
-
-    @cached_property
-    def _id_prefix(self) -> str:
-        """Drawn at the first request, so that it differs among workers that a host has forked."""
-        return secrets.token_hex(6)
+        self._id_prefix = secrets.token_hex(6)
 
     def request_id(self, headers: Mapping[bytes, bytes]) -> str:
         """The caller's id if it is safe to repeat in headers and logs, or else a new one."""

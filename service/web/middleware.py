@@ -46,10 +46,10 @@ class ServiceMiddleware:
         self._open_paths = re.compile("|".join(open_paths))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._engine.start()  # here, because an app that is mounted in another gets no lifespan
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        self._engine.start()  # an app that is mounted in another gets no lifespan
         start, method = time.perf_counter(), scope["method"]
         if method == "HEAD":  # the server leaves the body out
             scope = {**scope, "method": "GET"}

@@ -2,14 +2,10 @@
 
 import asyncio
 import time
-from contextlib import closing
 
 import numpy as np
 import pytest
 
-from service import serve
-from service.api import Settings
-from service.core.engine import Engine
 from service.kernels import threads
 from tests.requests import head
 from tests.server.simulated import Simulation, needs_posix
@@ -147,12 +143,6 @@ def test_a_crowded_worker_ends_at_most_four_connections_a_second(monkeypatch):
         return ended, server.now
 
     assert server.run(client) == (8, pytest.approx(2))
-
-
-def test_open_requests_are_cut_off_at_the_shutdown_timeout():
-    """uvicorn does the waiting."""
-    with closing(Engine(Settings(shutdown_timeout_seconds=7))) as engine:
-        assert serve._config(engine).timeout_graceful_shutdown == 7
 
 
 @pytest.mark.slow

@@ -2,8 +2,6 @@
 
 import asyncio
 import gzip
-import subprocess
-import sys
 
 import httpx
 import pytest
@@ -15,7 +13,6 @@ from service.api import Settings, create_app
 from tests import oracle, requests
 from tests.requests import assert_problem
 from tests.samples import STRONG, tensor
-from tests.servers import ROOT
 
 KEY = {"Authorization": "Bearer sesame"}
 ORIGIN = "https://app.example"
@@ -135,20 +132,3 @@ def test_cors(monkeypatch):
 def test_bad_settings_are_refused(setting):
     with pytest.raises(ValidationError, match=next(iter(setting))):
         Settings(**setting)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-def test_workers_that_a_host_forks_give_different_request_ids():
-    script = """
-import asyncio, os, httpx
-from service.api import Settings, create_app
-app = create_app(Settings(backend="numpy"))
-child = os.fork()
-client = httpx.AsyncClient(transport=httpx.ASGITransport(app))
-reply = asyncio.run(client.get("http://host/health/live"))
-os.write(1, reply.headers["x-request-id"].encode() + b" ")
-os.wait() if child else os._exit(0)
-"""
-    run = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, check=True)
-    assert len(set(run.stdout.split())) == 2

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from contextlib import closing, suppress
 from functools import partial
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from service.core import engine as engine_module
 from service.core.engine import Engine
 from service.core.settings import Settings
 from service.kernels import threads
-from tests.servers import wait_until
+from tests.servers import repeating, wait_until
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -80,9 +81,9 @@ def test_a_chore_that_fails_does_not_end_the_housekeeping(engine, monkeypatch):
     assert logged == ["housekeeping failed"]
 
 
-def test_the_device_is_checked_once_a_second(engine, monkeypatch):
-    events = []
-    monkeypatch.setattr(engine, "_do_chores", lambda seconds: events.append(seconds))
-    monkeypatch.setattr(engine.backend, "check_health", engine.close)
-    engine._keep_house()  # it returns once the engine is closed
-    assert events == [1]
+def test_a_stream_of_chores_does_not_keep_the_device_from_being_checked(engine, monkeypatch):
+    checked = threading.Event()
+    monkeypatch.setattr(engine.backend, "check_health", checked.set)
+    engine.start()
+    with repeating(lambda: engine._chores.put(lambda: time.sleep(0.03))):
+        assert checked.wait(20)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from service.api import Settings
-from service.machine import raise_file_limit
+from service.machine import file_limit, raise_file_limit
 from service.web.connections.limits import ConnectionLimits
 from tests import oracle, requests
 from tests.cases import quick_and_slow
@@ -197,7 +197,8 @@ def test_beyond_max_connections_the_oldest_idle_ones_make_room():
     ids=["pipelined", "unfinished headers", "many fields"],
 )
 def test_connections_count_against_the_memory_bound(count, data):
-    if raise_file_limit() < 2 * count:
+    raise_file_limit()
+    if file_limit() < 2 * count:
         pytest.skip("too few file descriptors")
     with (
         running_server(backend="numpy", memory_budget_bytes="128MiB") as server,

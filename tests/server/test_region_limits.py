@@ -70,9 +70,10 @@ def test_the_size_limits_all_regions_together(sharing):
     ("open_files", "by_the_sdk", "most"), [(8000, False, 1024), (32, False, 12), (32, True, 6)]
 )
 def test_the_count_of_regions(sharing, monkeypatch, open_files, by_the_sdk, most):
-    if machine.raise_file_limit() < 2 * most:
+    machine.raise_file_limit()
+    if machine.file_limit() < 2 * most:
         pytest.skip("too few file descriptors")
-    monkeypatch.setattr(machine, "raise_file_limit", lambda: open_files)
+    monkeypatch.setattr("service.core.regions.file_limit", lambda: open_files)
     with sharing() as (engine, call), sdk_file(8) if by_the_sdk else shared_file(8) as (path, _):
         for number in range(most - 1):  # directly, since a thousand requests would take seconds
             engine.regions.register(str(number), 8, partial(SystemRegion, path.name, 0, 8))

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from service import machine
 from service.api import Settings, create_app
 from service.core.admission import Admission, Lane
 from service.web.connections import limits
@@ -65,24 +64,12 @@ def test_a_body_of_up_to_64_kib_arrives_before_it_reserves(length, reserves):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
-def test_beside_shared_memory_connections_get_half_of_the_open_files(monkeypatch):
-    monkeypatch.setattr(machine, "raise_file_limit", lambda: 1000)
-    assert limits.ConnectionLimits(Settings(shared_memory=True)).max_connections == 500
+@pytest.mark.parametrize(("shared_memory", "most"), [(True, 500), (False, 750)])
+def test_connections_get_a_share_of_the_open_files(monkeypatch, shared_memory, most):
+    monkeypatch.setattr(limits, "file_limit", lambda: 1000)
+    assert limits.ConnectionLimits(Settings(shared_memory=shared_memory)).max_connections == most
 
 
 def test_on_windows_one_of_several_workers_keeps_400_connections(monkeypatch):
     monkeypatch.setattr(limits, "sys", SimpleNamespace(platform="win32"))
     assert limits.ConnectionLimits(Settings(workers=2)).max_connections == 400
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a hard limit that can be reached")
-def test_the_limit_on_open_files_is_raised_to_the_hard_one():
-    import resource
-
-    _, hard = before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard - 1, hard))
-    try:
-        limits.ConnectionLimits(Settings())
-        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (hard, hard)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, before)

@@ -78,7 +78,10 @@ def metric(server, name):
 
 @pytest.fixture(scope="module")
 def shared_pair():
-    with two_workers((*BREAKABLE, "--threads=7"), memory_budget_bytes="64MiB", threads=2) as server:
+    few_files = ("sh", "-c", 'ulimit -S -n 200; exec "$@"', "sh") if os.name == "posix" else ()
+    with two_workers(
+        (*few_files, *BREAKABLE, "--threads=7"), memory_budget_bytes="64MiB", threads=2
+    ) as server:
         server.http.get("/health/live", headers=NEW_CONNECTION)  # drops the kept connection
         yield server
 
@@ -95,6 +98,13 @@ def test_budgets_and_threads_are_totals(pair):
     assert (info["workers"], info["limits"]["memory_budget_bytes"]) == (2, 64 << 20)
     assert info["limits"]["max_request_memory_bytes"] == 30 << 20
     assert pair.log().count("CPU threads for a call: 3") >= 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads another process's limits")
+def test_the_limit_on_open_files_is_raised_to_the_hard_one(pair):
+    for worker in workers_of(pair):
+        soft, hard = worker.rlimit(psutil.RLIMIT_NOFILE)
+        assert soft == hard
 
 
 def test_metrics_add_up(pair):

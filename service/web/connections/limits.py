@@ -4,7 +4,7 @@ import sys
 from typing import Protocol
 
 from service.core.settings import Settings
-from service.machine import file_budget
+from service.machine import file_limit
 
 _MIN_HELD_BYTES = 8 << 20
 # On Windows a worker's event loop uses select(), which fails beyond 512 sockets.
@@ -23,7 +23,8 @@ class ConnectionLimits:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        files = file_budget(with_regions=settings.shared_memory).connections
+        # Regions may take 3/8 of the open files, and some must stay free for temporary files.
+        files = file_limit() // 2 if settings.shared_memory else file_limit() * 3 // 4
         if sys.platform == "win32" and settings.workers > 1:
             files = _MAX_SELECTED
         self.max_connections = min(settings.max_connections, files)
