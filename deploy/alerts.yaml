@@ -46,7 +46,7 @@ groups:
       - alert: LrnSlow
         expr: |
           histogram_quantile(0.99, sum by (job, le) (
-            rate(lrn_request_seconds_bucket{route=~"/lrn|/lrn/grad|/v2/.*/infer"}[5m])
+            rate(lrn_request_seconds_bucket{route=~"/lrn(/grad)?(/binary|/npy)?|/v2/.*/infer"}[5m])
           )) > 1
         for: 10m
         labels: { severity: warning }

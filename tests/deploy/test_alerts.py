@@ -44,6 +44,26 @@ def test_the_rules_read_only_what_a_server_reports(page):
     codes = "|".join(re.findall(r'code=~?"(.*?)"', RULES)).split("|")
     known = {errors.LrnError, errors.OverloadedError, errors.GpuOutOfMemoryError}
     assert set(codes) == {each.code for each in known}
+
+
+def test_the_alert_on_slow_calls_selects_every_route_that_computes(small_server, page):
+    paths = small_server.http.get("/openapi.json").json()["paths"]
+    computing = {
+        path
+        for path, operations in paths.items()
+        if "LRN-Backend" in str(operations.get("post", {}).get("responses", {}).get("200"))
+    }
     (timed,) = re.findall(r'route=~"(.*?)"', RULES)
-    routes = re.findall(r'lrn_request_seconds_count{route="(.*?)"', page)
-    assert {"/lrn", "/v2/models/{model}/infer"} <= {it for it in routes if re.fullmatch(timed, it)}
+    assert {path for path in paths if re.fullmatch(timed, path)} == computing
+    labels = re.findall(r'lrn_request_seconds_count{route="(.*?)"', page)
+    assert {"/lrn", "/v2/models/{model}/infer"} <= computing & set(labels)
+
+
+@needs_promtool
+def test_prometheus_accepts_the_manuals_configuration(tmp_path):
+    manual = (ROOT / "docs/operations.md").read_text(encoding="utf-8")
+    (configuration,) = re.findall(r"```yaml\n([^`]*)```", manual)
+    files = {"prometheus.yml": configuration, "alerts.yaml": RULES, "key.txt": "sesame"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    promtool("check", "config", tmp_path / "prometheus.yml")
