@@ -51,7 +51,7 @@ class UnauthorizedError(LrnError):
 
 
 class ForbiddenError(LrnError):
-    """Shared memory is off, or not open to the calling user or page."""
+    """The calling page is not allowed, or shared memory is off or not open to the caller."""
 
     code = "forbidden"
     status = 403

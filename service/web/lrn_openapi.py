@@ -18,7 +18,7 @@ from service.wire import BINARY, JSON, NPY
 
 _TENSOR = {"DataType": "FLOAT32", "Sizes": [1, 3, 1, 1]}
 _DESCRIPTOR = {"InputTensor": _TENSOR, **openapi.EXAMPLE_SCALARS}
-_ERRORS = openapi.errors(400, 401, 408, 415, 422, 503)
+_ERRORS = openapi.errors(400, 401, 403, 408, 415, 422, 503)
 
 
 def json_form(kind: type[Descriptor], summary: str) -> Json:
@@ -41,7 +41,7 @@ def json_form(kind: type[Descriptor], summary: str) -> Json:
         "summary": summary,
         "description": "The output takes the input's form. This path also takes the bodies of "
         "the `/binary` and `/npy` operations below it, by their Content-Type.",
-        "responses": openapi.result(reply) | _ERRORS | openapi.errors(403, 404, 409),
+        "responses": openapi.result(reply) | _ERRORS | openapi.errors(404, 409),
         "openapi_extra": {"requestBody": openapi.request_body(request, examples)},
     }
 

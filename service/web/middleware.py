@@ -1,4 +1,4 @@
-"""What surrounds every route: the API key, the request id, error replies, metrics and logs."""
+"""What surrounds every route: the API key or origin, the request id, errors, metrics and logs."""
 
 import asyncio
 import hashlib
@@ -24,6 +24,7 @@ from service.errors import (
     UploadTimeoutError,
     safe_repr,
 )
+from service.web.origins import check_origin
 from service.web.problems import error_response, is_v2_path
 from service.web.transfer import TRANSFER_KEY, ClientGoneError, Transfer
 
@@ -44,6 +45,8 @@ class ServiceMiddleware:
         self._key_digest = key and hashlib.sha256(key.get_secret_value().encode()).digest()
         open_paths = [_HEALTH_PATHS, *(_PUBLIC_PATHS[name] for name in settings.public)]
         self._open_paths = re.compile("|".join(open_paths))
+        # A page that has the key may call from anywhere.
+        self._any_origin = key is not None or "*" in settings.cors_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -84,6 +87,8 @@ class ServiceMiddleware:
     async def _run_app(self, scope: Scope, transfer: Transfer) -> None:
         if self._key_digest and not self._open_paths.fullmatch(_own_path(scope)):
             _check_key(transfer.headers.get(b"authorization", b""), self._key_digest)
+        if scope["method"] == "POST" and not self._any_origin:
+            check_origin(scope, transfer.headers, self._engine.settings.cors_origins)
         scope[TRANSFER_KEY] = transfer
         try:
             await self._app(scope, transfer.receive, transfer.send)

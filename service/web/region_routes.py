@@ -1,7 +1,6 @@
 """Triton's system_shared_memory and cuda_shared_memory extensions: the routes that name regions."""
 
 import asyncio
-import ipaddress
 from functools import partial
 from typing import Annotated, Any
 
@@ -9,13 +8,14 @@ from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel
 
 from service.core.regions import CudaRegion, Regions, SystemRegion
-from service.errors import ForbiddenError, InvalidDescriptorError, safe_repr
+from service.errors import ForbiddenError, InvalidDescriptorError
 from service.spec.fields import Model, validated
 from service.web import openapi
 from service.web.body_reader import BodyReader
 from service.web.connections.peers import check_own_user
 from service.web.exchange import engine_of
 from service.web.openapi import Json, errors
+from service.web.origins import check_host, check_origin
 from service.web.schemas import CudaRegistration, SystemRegistration
 from service.web.transfer import transfer_of
 
@@ -29,29 +29,12 @@ async def allowed_regions(http: Request) -> Regions:
     engine = engine_of(http)
     if not engine.settings.shared_memory:
         raise ForbiddenError("shared memory is off; start the server with --shared-memory")
-    # Any web page can make a browser send a POST to a loopback server.
-    origin = transfer_of(http.scope).headers.get(b"origin", b"").decode("latin-1")
-    if origin and not (origin in engine.settings.cors_origins or _is_own(origin, http)):
-        raise ForbiddenError(
-            f"Origin: {safe_repr(origin)} may use shared memory only if --cors-origins names it"
-        )
+    headers = transfer_of(http.scope).headers
+    check_origin(http.scope, headers, engine.settings.cors_origins)  # here, * does not count
     if engine.settings.api_key is None:
         check_own_user(http.scope)
+        check_host(http.scope, headers)
     return engine.regions
-
-
-def _is_own(origin: str, http: Request) -> bool:
-    """Whether a page is this server's own, at localhost or an IP address.
-
-    Other host names do not count, since anyone can point theirs at this machine.
-    """
-    if origin.partition("://")[2] != http.headers.get("host"):
-        return False
-    try:
-        name = http.url.hostname or ""
-        return name == "localhost" or bool(ipaddress.ip_address(name))
-    except ValueError:
-        return False
 
 
 AllowedRegions = Annotated[Regions, Depends(allowed_regions)]

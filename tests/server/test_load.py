@@ -275,7 +275,7 @@ def test_memory_is_flat_after_a_soak():
 
 
 @pytest.mark.slow
-def test_sigterm_finishes_what_is_in_flight():
+def test_sigterm_finishes_what_is_in_flight_and_cuts_the_rest_off_at_the_timeout():
     x = tensor((1, 8, 100, 100))
     with (
         running_server(backend="numpy", drain_seconds=1, shutdown_timeout_seconds=2) as server,
@@ -285,6 +285,7 @@ def test_sigterm_finishes_what_is_in_flight():
         for connection in (finishing, stuck):
             connection.sendall(head(x) + x.tobytes()[:100])
         wait_until(lambda: server.metric("lrn_budget_used_bytes") > 4 * x.nbytes)
+        start = time.monotonic()
         server.process.terminate()
         wait_until(lambda: server.http.get("/health/ready").status_code == 503)
         assert server.http.get("/health/live").status_code == 200
@@ -300,4 +301,7 @@ def test_sigterm_finishes_what_is_in_flight():
         oracle.check(
             np.frombuffer(read_reply(finishing)[2], x.dtype).reshape(x.shape), x, 3, **STRONG
         )
+        assert stuck.recv(1) == b""
+        assert time.monotonic() - start > 2.9
         assert server.process.wait(10) == 0
+        assert "did not stop in time" not in server.log()

@@ -118,7 +118,9 @@ def test_a_key_opens_shared_memory_to_any_user():
         with as_user(STRANGER):
             connection = connect(socket.AF_INET, ("127.0.0.1", server.port))
         with connection:
-            assert ask(connection, headers="Authorization: Bearer sesame\r\n") == (200, "[]")
+            assert ask(
+                connection, headers="Host: lrn.example\r\nAuthorization: Bearer sesame\r\n"
+            ) == (200, "[]")
 
 
 def test_an_embedded_app_is_not_fooled_by_a_forwarded_address():

@@ -203,6 +203,14 @@ def test_a_web_page_needs_to_be_named(strict):
             succeeded(post(strict, headers={"Origin": origin}, input=region.at(0)))
 
 
+def test_a_page_that_points_its_name_here_cannot_list_the_regions(strict):
+    """A page's GET to its own origin has no Origin header."""
+    for path in ("/v2/systemsharedmemory/status", "/v2/cudasharedmemory/region/a/status"):
+        assert_refused(strict.http.get(path, headers={"Host": "page.example"}), 403, "Host")
+    for host in ("localhost", "LOCALHOST:1", "[::1]:8000", "192.0.2.1:80"):
+        succeeded(strict.http.get("/v2/systemsharedmemory/status", headers={"Host": host}))
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
