@@ -6,6 +6,7 @@ too early stays in the operating system's buffers, and not in ours.
 """
 
 import asyncio
+import socket
 import sys
 import time
 from collections.abc import Callable
@@ -227,6 +228,7 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._answering = self._has_whole_request = False
         super().on_response_complete()
+        self._finish_tls_close()
         if self.lost:
             return
         self._limits.forget(self)  # tracked again below, it becomes the last to be evicted
@@ -293,6 +295,25 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()
         else:
             self.transport.close()
+            self._finish_tls_close()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._finish_tls_close()
+
+    def _finish_tls_close(self) -> None:
+        """End a closing TLS connection once all is sent, as a plain one ends.
+
+        The event loop would wait for the client's close_notify, which an idle client never sends.
+        Shutting the socket's reading side ends that wait, and unlike `abort` it drops no data.
+        """
+        if self.scheme != "https" or sys.platform == "win32" or not self.transport.is_closing():
+            return
+        if self.transport.get_write_buffer_size():
+            self.loop.call_later(_PROGRESS_SECONDS, self._finish_tls_close)
+        elif underlying := self.transport.get_extra_info("socket"):
+            with suppress(OSError), underlying.dup() as copy:  # uvloop's own has no `shutdown`
+                copy.shutdown(socket.SHUT_RD)
 
     # Limits and deadlines
 

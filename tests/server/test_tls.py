@@ -1,0 +1,74 @@
+"""How TLS connections end."""
+
+import socket
+import ssl
+import sys
+from contextlib import ExitStack
+
+import numpy as np
+import psutil
+import pytest
+import trustme
+
+from service import Client
+from tests import oracle
+from tests.requests import head, read_reply
+from tests.samples import STRONG, tensor
+from tests.servers import running_server, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")]
+
+X = tensor((4, 96, 55, 55))  # its reply is more than the sockets' buffers hold
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """A client's context, and the settings of a server that it trusts."""
+    authority, context, path = trustme.CA(), ssl.create_default_context(), tmp_path / "server.pem"
+    authority.configure_trust(context)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(path)
+    return context, {"backend": "numpy", "ssl_certfile": path}
+
+
+def connect(server, context):
+    connection = server.connect()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    return context.wrap_socket(connection, server_hostname="127.0.0.1", suppress_ragged_eofs=False)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_finishes_busy_connections_and_waits_for_no_idle_one(tls, workers):
+    """No client here closes its end, or answers the server's close_notify."""
+    context, settings = tls
+    with (
+        running_server(workers=workers, shutdown_timeout_seconds=200, **settings) as server,
+        Client(server.url.replace("http", "https"), verify=context) as idle_sdk,
+        server.connect(),  # this one never begins its handshake
+        ExitStack() as stack,
+    ):
+        wait_until(lambda: server.log().count("listening on") == workers, 120)
+        idle_sdk.info()
+        unused, uploading, downloading = (
+            stack.enter_context(connect(server, context)) for _ in range(3)
+        )
+        uploading.sendall(head(X, Expect="100-continue"))
+        assert uploading.recv(100).startswith(b"HTTP/1.1 100")
+        downloading.sendall(head(X) + X.tobytes())
+        server.process.terminate()
+        assert unused.recv(1) == b""  # a close without close_notify would raise
+        uploading.sendall(X.tobytes())
+        for connection in (uploading, downloading):
+            y = np.frombuffer(read_reply(connection)[2], X.dtype).reshape(X.shape)
+            oracle.check(y, X, 3, **STRONG)
+        assert server.process.wait(10) == 0
+        assert "ERROR" not in server.log()
+
+
+def test_a_connection_that_the_server_ends_is_freed_without_the_clients_help(tls):
+    context, settings = tls
+    with running_server(header_timeout_seconds=1, **settings) as server, ExitStack() as stack:
+        _silent, answered = (stack.enter_context(connect(server, context)) for _ in range(2))
+        answered.sendall(b"GET /info HTTP/1.1\r\nConnection: close\r\n\r\n" + bytes(1 << 15))
+        assert read_reply(answered)[0] == 200
+        sockets = psutil.Process(server.process.pid).net_connections
+        wait_until(lambda: {each.status for each in sockets()} == {"LISTEN"}, 10)
