@@ -72,3 +72,20 @@ def test_a_connection_that_the_server_ends_is_freed_without_the_clients_help(tls
         assert read_reply(answered)[0] == 200
         sockets = psutil.Process(server.process.pid).net_connections
         wait_until(lambda: {each.status for each in sockets()} == {"LISTEN"}, 10)
+
+
+def test_an_ended_connections_memory_is_free_without_the_garbage_collector(tls):
+    context, settings = tls
+    program = "import gc; gc.disable(); from service.cli import main; main(['serve'])"
+    small = tensor((1, 4, 3, 3))
+
+    def memory_after(connections):
+        for _ in range(connections):
+            with connect(server, context) as connection:
+                connection.sendall(head(small) + small.tobytes())
+                assert read_reply(connection)[0] == 200
+        return server.memory()
+
+    with running_server((sys.executable, "-c", program), **settings) as server:
+        before = memory_after(20)
+        assert memory_after(100) - before < 5 << 20

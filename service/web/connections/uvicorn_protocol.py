@@ -82,12 +82,16 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._has_uvloop_tls = self.scheme == "https" and sys.platform != "win32"
         self._limits.make_room(len(self.connections))
         self._limits.track(self, 0)
         self._set_timer(self._settings.header_timeout_seconds, self._headers_expired)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        if self._has_uvloop_tls:
+            # It keeps our methods, and that cycle would hold its large buffers until a collection.
+            self.transport.set_protocol(asyncio.BufferedProtocol())
         self._unset_keepalive_if_required()
         self._cancel_timer()
         self._limits.forget(self)
@@ -307,7 +311,7 @@ class Connection(HttpToolsProtocol):
         The event loop would wait for the client's close_notify, which an idle client never sends.
         Shutting the socket's reading side ends that wait, and unlike `abort` it drops no data.
         """
-        if self.scheme != "https" or sys.platform == "win32" or not self.transport.is_closing():
+        if not (self._has_uvloop_tls and self.transport.is_closing()):
             return
         if self.transport.get_write_buffer_size():
             self.loop.call_later(_PROGRESS_SECONDS, self._finish_tls_close)
