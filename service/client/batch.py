@@ -46,15 +46,18 @@ class Batch:
             for name, array in zip(names, (*given, self._out), strict=True)
         ]
         self._operands = [*given, self._out]
-        # This process maps a region of the SDK once, so its addresses tell.
-        overlap = np.may_share_memory if self._regions[-1] else arrays.may_overlap
-        if out is not None and any(overlap(each, self._out) for each in given):
-            # Only a complete result may replace an input.
+        if out is not None and any(map(self._overlaps_out, given, self._regions)):
+            # The result goes to a new array first, so that a failed call leaves its input alone.
             self._operands[-1], self._regions[-1] = arrays.empty_like(self._out), None
         self.output_region = self._regions[-1]
         self._encoding, self._progress = encoding, progress
         self._images, self._done = len(self._out), 0
         self._reporting = threading.Lock()
+
+    def _overlaps_out(self, array: Array, region: SdkRegion | None) -> bool:
+        if region or self._regions[-1]:  # the SDK maps a region only once, so addresses decide
+            return np.may_share_memory(array, self._out)
+        return arrays.may_overlap(array, self._out)
 
     @property
     def may_need_splitting(self) -> bool:

@@ -3,7 +3,6 @@
 import mmap
 import sys
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -58,7 +57,8 @@ def host_view(name: str, array: Array) -> Array:
             f"{name}: expected an array in host memory, found one on the GPU; "
             "copy it with .cpu() or .get(), or give GPU arrays only to service.kernels"
         )
-    if isinstance(array, np.ma.MaskedArray):
+    # Asking NumPy for `ma` would import it, and a fork during an import can hang the child.
+    if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise InvalidTensorError(f"{name}: a mask would be ignored; pass .filled(0) instead")
     if is_torch(array) and array.is_nested:
         raise InvalidTensorError(f"{name}: expected a dense array of floats, found a nested one")
@@ -74,6 +74,9 @@ def host_view(name: str, array: Array) -> Array:
 
 def _numpy_view(tensor: Array) -> Array:
     torch = sys.modules["torch"]
+    # A resizable storage owns its memory. Note that now, because `numpy()` makes it unresizable.
+    if (storage := tensor.untyped_storage()).resizable():
+        storage.lrn_owns_memory = True
     if tensor.dtype is torch.bfloat16:  # PyTorch does not know NumPy's bfloat16
         return tensor.view(torch.int16).numpy().view(DataType.BFLOAT16.dtype)
     return tensor.numpy()
@@ -171,9 +174,19 @@ def overlaps_itself(array: Array) -> bool:
 
 
 def may_overlap(one: Array, other: Array) -> bool:
-    """Whether the arrays' bounds meet in memory, or may meet in a mapped file."""
+    """Whether writing one array could change the other.
+
+    The same memory can lie at two addresses, as when a file is mapped twice. So different addresses
+    prove nothing, unless one of the arrays owns its memory or both are views of one mapping.
+    """
     if isinstance(one, np.ndarray):
-        return np.may_share_memory(one, other) or _overlap_in_a_file(one, other)
+        base = _base_of(other)
+        addresses_decide = (
+            _owns_memory(base)
+            or _owns_memory(_base_of(one))
+            or (isinstance(base, mmap.mmap) and base is _base_of(one))
+        )
+        return not addresses_decide or np.may_share_memory(one, other)
     # CuPy's own test misses two views of memory that another library owns.
     (start, stop), (other_start, other_stop) = map(_device_bounds, (one, other))
     return start < other_stop and other_start < stop
@@ -184,38 +197,19 @@ def copy_if_overlapping(out: Array, inputs: Sequence[Array]) -> list[Array]:
     return [each.copy("K") if may_overlap(each, out) else each for each in inputs]
 
 
-def _overlap_in_a_file(one: Array, other: Array) -> bool:
-    """Whether the arrays may lie on the same bytes of a file that is mapped at two addresses."""
-    if (mapping := _mapping_id(other)) is None or _mapping_id(one) in (None, mapping):
-        return False
-    if not ((first := _place_in_file(one)) and (second := _place_in_file(other))):
-        return True  # only a np.memmap knows its file
-    (path, start, stop), (other_path, other_start, other_stop) = first, second
-    try:
-        return start < other_stop and other_start < stop and Path(path).samefile(other_path)
-    except (OSError, TypeError):  # a file that has no name, or has lost it, may be either
-        return True
+def _base_of(array: Array) -> Any:
+    """The object that the array is a view of, through any number of other views."""
+    while (base := getattr(array, "base", None)) is not None:
+        array = base.obj if isinstance(base, memoryview) else base
+    return array
 
 
-def _mapping_id(array: Array) -> int | None:
-    """What identifies the mmap or the shared PyTorch storage that holds the array, if one does."""
-    owner = array
-    while (base := getattr(owner, "base", None)) is not None:
-        owner = base.obj if isinstance(base, memoryview) else base
-    if isinstance(owner, mmap.mmap):
-        return id(owner)
-    return owner.untyped_storage().data_ptr() if is_torch(owner) and owner.is_shared() else None
-
-
-def _place_in_file(array: Array) -> tuple[Any, int, int] | None:
-    """The file's path and the array's bounds in it, if the array is a view of a np.memmap."""
-    whole = array
-    while not (isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)):
-        if (whole := getattr(whole, "base", None)) is None:
-            return None
-    shift = whole.offset - whole.ctypes.data
-    start, stop = np.lib.array_utils.byte_bounds(array)
-    return whole.filename, start + shift, stop + shift
+def _owns_memory(base: Any) -> bool:
+    """Whether NumPy or PyTorch allocated this object's memory, and for this process alone."""
+    if isinstance(base, np.ndarray):
+        return base.flags.owndata
+    storage: Any = base.untyped_storage() if is_torch(base) else None
+    return hasattr(storage, "lrn_owns_memory") and not storage.is_shared()
 
 
 def _device_bounds(array: Array) -> tuple[int, int]:
@@ -231,15 +225,18 @@ def mark_changed(array: Array) -> None:
 
 
 def returned_like(original: Array, result: Array, layout: Layout) -> Array:
-    """An NCHW host result in the caller's axis order, and as a tensor if they gave one."""
+    """A new NCHW host result in the caller's axis order, and as a tensor if they gave one."""
     depth = depth_of(np.shape(original), layout) if "D" in layout else 1
     result = from_nchw(result, layout, depth)
     if not is_torch(original):
         return result
     torch = sys.modules["torch"]
     if original.dtype is torch.bfloat16:
-        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(result)
+        tensor = torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(result)
+    tensor.untyped_storage().lrn_owns_memory = True  # the caller may pass it as `out` later
+    return tensor
 
 
 def memory_order(array: Array) -> tuple[int, ...]:

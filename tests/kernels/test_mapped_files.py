@@ -1,14 +1,13 @@
 """An input and an output that are two mappings of one file overlap, at different addresses."""
 
 import mmap
-import os
-import sys
+import tracemalloc
 
 import numpy as np
 import pytest
 
+from service import Client
 from service.kernels import lrn
-from service.spec import arrays
 from tests import oracle
 from tests.samples import STRONG, tensor
 
@@ -17,20 +16,12 @@ X = tensor((4, 40, 30, 30))
 
 @pytest.fixture
 def path(tmp_path):
-    np.save(tmp_path / "x.npy", X)
-    return tmp_path / "x.npy"
+    X.tofile(tmp_path / "x.bin")
+    return tmp_path / "x.bin"
 
 
-def is_copied(x, out):
-    [source] = arrays.copy_if_overlapping(out, [x])
-    return not np.shares_memory(source, x)
-
-
-@pytest.mark.parametrize("shift", [0, 1])
-def test_one_file_mapped_twice(backend, path, shift):
-    x, out = np.load(path, "r"), np.load(path, "r+")
-    lrn(x[: 4 - shift], 5, out=out[shift:], backend=backend, **STRONG)
-    oracle.check(np.load(path)[shift:], X[: 4 - shift], 5, **STRONG)
+def torch():
+    return pytest.importorskip("torch")
 
 
 def over_mmap(path):
@@ -38,53 +29,71 @@ def over_mmap(path):
         return np.ndarray(X.shape, X.dtype, mmap.mmap(file.fileno(), 0))
 
 
-def over_memoryview(path):
-    return np.frombuffer(memoryview(over_mmap(path).base), X.dtype).reshape(X.shape)
+MAPPED = {
+    "mmap": over_mmap,
+    "memoryview": lambda path: np.frombuffer(over_mmap(path).data, X.dtype).reshape(X.shape),
+    "memmap": lambda path: np.memmap(path, X.dtype, "r+", shape=X.shape),
+    "from_dlpack": lambda path: np.from_dlpack(over_mmap(path)),
+    "from_file": lambda path: torch().from_file(str(path), True, X.size).view(X.shape),
+    "from_numpy": lambda path: torch().from_numpy(over_mmap(path)),
+    "frombuffer": lambda path: (
+        torch().frombuffer(over_mmap(path).base, dtype=torch().float32).view(X.shape)
+    ),
+}
 
 
-def as_memmap(path):
-    return np.memmap(path, X.dtype, "r+", shape=X.shape)
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize("kind", MAPPED)
+def test_one_file_mapped_twice(backend, path, kind, shift):
+    x, out = MAPPED[kind](path)[: 4 - shift], MAPPED[kind](path)[shift:]
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        pytest.skip("this NumPy makes read-only arrays from DLPack")
+    lrn(x, 5, out=out, backend=backend, **STRONG)
+    oracle.check(np.asarray(out), X[: 4 - shift], 5, **STRONG)
 
 
-def as_tensor(path):
-    torch = pytest.importorskip("torch")
-    return torch.from_file(str(path), shared=True, size=X.size).view(X.shape)
+def test_a_split_batch_of_the_sdk_in_a_file_that_is_mapped_twice(server, path):
+    x, out = (MAPPED["from_numpy"](path) for _ in range(2))
+    with Client(server.url, concurrency=1) as client:
+        client._limits = {"max_tensor_bytes": X[0].nbytes}
+        client.lrn(x[:3], 5, out=out[1:], **STRONG)
+    oracle.check(out[1:].numpy(), X[:3], 5, **STRONG)
 
 
-@pytest.mark.parametrize("map_out", [over_mmap, as_tensor])
-@pytest.mark.parametrize("map_input", [over_memoryview, as_memmap, as_tensor])
-def test_mappings_that_do_not_name_their_file(backend, tmp_path, map_input, map_out):
-    X.tofile(path := tmp_path / "x.bin")
-    lrn(map_input(path)[:3], 5, out=map_out(path)[1:], backend=backend, **STRONG)
-    oracle.check(np.fromfile(path, X.dtype).reshape(X.shape)[1:], X[:3], 5, **STRONG)
+def is_copied(x, out):
+    """Whether a later call on these arrays allocates as much as its input."""
+    lrn(x, 5, out=out, backend="numba")
+    tracemalloc.start()
+    lrn(x, 5, out=out, backend="numba")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak >= x.nbytes
 
 
-@pytest.mark.parametrize("mapped", [over_mmap, over_memoryview, as_tensor])
-def test_one_mapping_alone_causes_no_copy(tmp_path, mapped):
-    X.tofile(path := tmp_path / "x.bin")
-    x = np.asarray(mapped(path))
+OWNING = {
+    "array": X.copy,
+    "view": lambda: np.tile(X, (2, 1, 1, 1))[4:].view(np.ndarray),
+    "tensor": lambda: torch().tensor(X),
+    "result": lambda: lrn(torch().from_numpy(X), 5),
+}
+
+
+@pytest.mark.parametrize("kind", OWNING)
+def test_nothing_is_copied_if_either_array_owns_its_memory(path, kind):
+    owning, mapped = OWNING[kind](), over_mmap(path)
+    assert not is_copied(owning, mapped)
+    assert not is_copied(mapped, owning)
+    assert not is_copied(owning[:2], owning[2:])
+    assert is_copied(owning[:2], owning[1:3])
+
+
+def test_nothing_is_copied_between_the_halves_of_one_mapping(path):
+    x = over_mmap(path)
     assert not is_copied(x[:2], x[2:])
-    assert not is_copied(x, X.copy())
-    assert not is_copied(X, x)
 
 
-def test_only_views_of_the_same_bytes_are_copied(path):
-    x, out = np.load(path, "r"), np.load(path, "r+")
-    assert is_copied(np.asarray(x)[:2], out[1:3].view(np.ndarray))
-    assert is_copied(x[1:2], np.memmap(path, "f4", "r+", x.offset + X[0].nbytes, X[:1].shape))
-    assert not is_copied(x[:2], out[2:])
-    assert not is_copied(x[:1], np.memmap(path, "f4", "r+", x.offset + X[0].nbytes, X[:1].shape))
-
-
-def test_a_view_of_another_file_is_not_copied(path):
-    np.save(other := path.with_name("other.npy"), X)
-    assert not is_copied(np.load(path, "r"), np.load(other, "r+"))
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be removed")
-def test_a_file_with_two_names_or_none(path):
-    os.link(path, link := path.with_name("link.npy"))
-    x, out = np.load(path, "r"), np.load(link, "r+")
-    assert is_copied(x, out)
-    link.unlink()
-    assert is_copied(x, out)
+def test_a_tensor_stops_owning_its_memory_when_it_is_shared(path):
+    x, mapped = torch().tensor(X), over_mmap(path)
+    assert not is_copied(x, mapped)
+    assert is_copied(x.share_memory_(), mapped)
+    assert is_copied(torch().tensor(X).share_memory_(), mapped)

@@ -87,6 +87,16 @@ def test_shared_and_ordinary_arrays_mix(client):
     oracle.check(client.lrn(x, 3, out=x, **STRONG), X, 3, **STRONG)
 
 
+def test_a_shared_out_goes_by_reference_beside_a_mapped_input(server, tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    replies = []
+    with Client(server.url, event_hooks={"response": [replies.append]}) as client:
+        y = client.shared_array(X.shape)
+        client.lrn(np.load(tmp_path / "x.npy", "r"), 3, out=y, **STRONG)
+        assert replies[-1].num_bytes_downloaded < 1000
+    oracle.check(y, X, 3, **STRONG)
+
+
 def test_a_region_ends_with_its_array_or_its_client(server, client):
     before = names(server)
     view = client.shared_array(10)[2:]
