@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any
@@ -16,10 +16,13 @@ TERMINATION_SIGNALS = tuple(
 
 
 @contextmanager
-def signals_deferred(numbers: Iterable[int] = (signal.SIGINT,)) -> Iterator[None]:
+def signals_deferred(
+    numbers: Iterable[int] = (signal.SIGINT,), only_if: Callable[[], bool] = lambda: True
+) -> Iterator[None]:
     """Hold these signals back until the block ends, and then deliver each one that came.
 
-    Python runs signal handlers only in the main thread, so in any other this does nothing.
+    A signal that comes while `only_if()` is false is delivered at once. Python runs signal
+    handlers only in the main thread, so in any other this does nothing.
     """
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
     received: dict[int, FrameType | None] = {}
@@ -28,16 +31,16 @@ def signals_deferred(numbers: Iterable[int] = (signal.SIGINT,)) -> Iterator[None
     def hold(number: int, frame: FrameType | None) -> None:
         # This handler can outlive the block: in a child that another thread forks, or if an
         # exception interrupts the restoring of the old handlers.
-        if os.getpid() == deferring_process:
+        if os.getpid() == deferring_process and only_if():
             received[number] = frame
         else:
             deliver(number, frame)
 
     def deliver(number: int, frame: FrameType | None) -> None:
-        signal.signal(number, handlers[number])
         if callable(handlers[number]):  # an event loop would see a raised signal a second time
             handlers[number](number, frame)
         else:
+            signal.signal(number, handlers[number])
             signal.raise_signal(number)
 
     replaced = []

@@ -41,6 +41,16 @@ def test_each_signal_is_delivered_after_the_block_even_if_another_raises():
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+def test_a_signal_is_held_only_while_the_condition_is_true():
+    events = []
+    signal.signal(signal.SIGINT, lambda *_: events.append("interrupted"))
+    with signals_deferred(only_if=lambda: "interrupted" in events):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        events.append("finished")
+    assert events == ["interrupted", "finished", "interrupted"]
+
+
 def test_another_thread_leaves_the_handlers_alone():
     def step():
         with signals_deferred():

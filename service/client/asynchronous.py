@@ -114,7 +114,7 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
     async def _sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    async def _run(self, call: Call, work: Work, workers: int = 1, shield: bool = False) -> None:
+    async def _run(self, call: Call, work: Work, workers: int = 1) -> None:
         # httpx cleans up after anyio's cancellation, but not always after asyncio's. So the work
         # runs in tasks that the caller's cancellation does not reach, and a scope stops each one.
         async def scoped(scope: anyio.CancelScope) -> None:

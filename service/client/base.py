@@ -1,11 +1,11 @@
 """The life of a call, written once for both clients.
 
-- **The connection** is one request's, until its reply has been read. After any other end it is
-  closed, and never reused.
-- **The output** is the call's, until the call returns or raises. Whatever writes it is in
-  `Call.writers`: a worker that stores a reply, or a request that the server is answering into
-  shared memory. To end, a call admits no more writers and waits for those that it has.
-- **A region** is its maker's, until the array dies or the client closes.
+- **A connection** belongs to one request until the reply has been read. If the request ends in any
+  other way, the connection is closed and never reused.
+- **The output** belongs to the call until the call returns or raises. It is written by workers that
+  store a reply, or by the server if it lies in shared memory. A call that is ending admits no new
+  writer, and waits for those that it has.
+- **A region** belongs to the process that made it, until its array dies or the client closes.
 
 So Ctrl-C, a cancellation, a timeout and an error all end a call in the same way. The steps here are
 coroutines. `AsyncClient` awaits them, and `Client` gives them I/O that blocks and never suspends.
@@ -17,7 +17,7 @@ import itertools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
@@ -33,6 +33,7 @@ from ..errors import (
     MalformedRequestError,
     NotFoundError,
 )
+from ..signals import signals_deferred
 from ..spec.arrays import Array
 from . import failures
 from .batch import Batch
@@ -108,11 +109,8 @@ class BaseClient(ABC, Generic[Http]):
     async def _sleep(self, seconds: float) -> None: ...
 
     @abstractmethod
-    async def _run(self, call: Call, work: Work, workers: int = 1, shield: bool = False) -> None:
-        """Run `work` that many times at once, until all are done or one fails. Then end the call.
-
-        With `shield`, an interruption of the caller must not reach the work.
-        """
+    async def _run(self, call: Call, work: Work, workers: int = 1) -> None:
+        """Run `work` that many times at once, until all are done or one fails, and end the call."""
 
     @abstractmethod
     def _connection_slot(
@@ -144,7 +142,7 @@ class BaseClient(ABC, Generic[Http]):
                 await self._send_span(call, batch, span)
 
         try:
-            await self._run(call, send_remaining, min(len(spans), self._concurrency), bool(region))
+            await self._run(call, send_remaining, min(len(spans), self._concurrency))
         except LrnError as error:
             if region and region.in_doubt:
                 raise ConnectionFailedError(
@@ -152,6 +150,12 @@ class BaseClient(ABC, Generic[Http]):
                     "so this client will not use it again"
                 ) from error
             raise
+        finally:
+            # Exceptions from signal handlers can cut any clean-up short. These lines call no
+            # function, so Python runs no handler between them.
+            call.ended = True
+            if region and call.unanswered:
+                region.in_doubt = True
         return batch.finish()
 
     async def _learn_limits(self, call: Call) -> None:
@@ -210,7 +214,7 @@ class BaseClient(ABC, Generic[Http]):
     async def _end(self, call: Call) -> None:
         """Wait until nothing writes the output. A further interruption is held until then."""
         call.ended, interruption = True, None
-        while call.writers:
+        while call.writers or call.unanswered:
             try:
                 await self._sleep(_POLL_SECONDS)
             except GeneratorExit:  # the coroutine is being destroyed, and can wait no more
@@ -263,13 +267,9 @@ class BaseClient(ABC, Generic[Http]):
         for retried in itertools.count():
             attempt = Attempt(call, message, url)
             try:
-                await self._exchange(attempt)
+                await (self._write_region(attempt, region) if region else self._exchange(attempt))
                 return
-            except BaseException as error:
-                if region and message in call.writers:
-                    await self._stop_server(attempt, region, error)
-                if not isinstance(error, LrnError):
-                    raise
+            except LrnError as error:
                 if attempt.response is not None:
                     error.request_id = attempt.response.headers.get("x-request-id")
                 pause = failures.pause_before_retry(retried, error, attempt.response)
@@ -277,25 +277,34 @@ class BaseClient(ABC, Generic[Http]):
                     raise
             await self._sleep(pause)
 
-    async def _stop_server(self, attempt: Attempt, region: SdkRegion, error: BaseException) -> None:
-        """Make sure that an unanswered request writes no more, or else put its region in doubt."""
-        stopped, message = False, attempt.message
-        try:
-            if not (
-                isinstance(error, GeneratorExit) or failures.is_timeout(error, attempt.response)
-            ):
-                stopped = await self._withdraw(region, message.regions[region])
-        finally:
-            if not stopped:
-                region.in_doubt = True
-            attempt.call.writers.discard(message)
+    async def _write_region(self, attempt: Attempt, region: SdkRegion) -> None:
+        """Have the server write a region. Afterwards it has stopped, or the region is in doubt."""
+        call, message = attempt.call, attempt.message
+        # A blocking client holds Ctrl-C back meanwhile. An event loop has other tasks to serve.
+        with nullcontext() if self._loop() else signals_deferred():
+            try:
+                await self._exchange(attempt)
+            except BaseException as error:
+                if (
+                    message in call.unanswered
+                    and not isinstance(error, GeneratorExit)
+                    and not failures.is_timeout(error, attempt.response)
+                    and await self._withdraw(region, message.regions[region])
+                ):
+                    call.unanswered.discard(message)
+                raise
+            finally:
+                if message in call.unanswered:
+                    region.in_doubt = True
+                    call.unanswered.discard(message)
 
     async def _withdraw(self, region: SdkRegion, generation: int) -> bool:
-        """Unregister a region, which the server answers once no request uses it."""
+        """Unregister a region, and return whether the server is known to have let go of it."""
         region.generation = max(region.generation, generation + 1)
         message = Registration("unregister", region, generation)
-        for retried in range(self._retries + 3):  # a server takes a moment to die
+        for retried in range(self._retries + 3):  # a dying server keeps its locks for a moment
             try:
+                # The server answers this only once no request uses the region.
                 await self._send_with_retries(Call(0, self._endpoint.timeout), message)
                 return True
             except LrnError as error:

@@ -21,23 +21,25 @@ class Call:
     def __init__(self, retries: int, timeout: httpx.Timeout) -> None:
         self.retries, self.timeout = retries, timeout
         self.ended = False
-        self.writers: set[Message] = set()
+        self.writers: set[Message] = set()  # the replies that a worker is storing right now
+        self.unanswered: set[Message] = set()  # the requests that the server may be writing for
         self.connections: set[Any] = set()  # those that a blocking client's threads wait on
 
     def check(self) -> None:
         if self.ended:
             raise CallEndedError
 
-    def admit(self, writer: Message) -> None:
-        # Joining comes before the check, so either the check fails or the call's end sees us.
-        self.writers.add(writer)
+    def admit(self, message: Message, group: set[Message]) -> None:
+        """Add a message to `writers` or to `unanswered`, unless the call has ended."""
+        # It is added before the check. So either the check fails, or the call's end waits for it.
+        group.add(message)
         if self.ended:
-            self.writers.discard(writer)
+            group.discard(message)
             raise CallEndedError
 
     @contextmanager
     def writing(self, writer: Message) -> Iterator[None]:
-        self.admit(writer)
+        self.admit(writer, self.writers)
         try:
             yield
         finally:
@@ -60,7 +62,7 @@ class Attempt:
     def __iter__(self) -> Iterator[bytes]:
         """The body. A redirect asks for it again."""
         if self.message.output_region:
-            self.call.admit(self.message)
+            self.call.admit(self.message, self.call.unanswered)
         for piece in self.message.body():
             if not self.message.output_region:
                 self.call.check()
@@ -70,7 +72,7 @@ class Attempt:
         """Take the reply's head. Returns whether it is a success, whose body goes to `feed`."""
         self.response = response
         if failures.proves_work_stopped(response):
-            self.call.writers.discard(self.message)
+            self.call.unanswered.discard(self.message)
         if response.status_code == 200:
             self.message.begin(response)
             internals.enlarge_reads(response)

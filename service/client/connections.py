@@ -24,7 +24,6 @@ class Pool(Generic[Http]):
         self._idle: list[Http] = []
         self.slots = semaphore_class(endpoint.max_connections or sys.maxsize)
         self.tasks: dict[asyncio.Task[None], Any] = {}  # an async client's, with their scopes
-        self.spare_workers: list[Any] = []  # a blocking client's idle threads
         # A caller's transport has its own pool, so one httpx client serves all requests.
         self._only: Http | None = endpoint.connect() if endpoint.transport_is_given else None
 

@@ -43,8 +43,6 @@ class Endpoint(Generic[Http]):
         limits = options.get("limits")
         self.max_connections = _CONNECTIONS if limits is None else limits.max_connections
         self.transport_is_given = bool(options.get("transport") or options.get("mounts"))
-        # Whether Ctrl-C may land inside httpx. If not, a blocking call runs in another thread.
-        self.is_interruptible = http_class is httpx.Client and not self.transport_is_given
         self.cookies: httpx.Cookies | None = None  # with those that replies have set
 
         trust_env = options.get("trust_env", True)
@@ -86,8 +84,8 @@ class Endpoint(Generic[Http]):
             raise InvalidSettingError(
                 f"{_unusable_variable()}: httpx cannot use this variable: {error}"
             ) from None
-        if self.is_interruptible:
-            self.is_interruptible = internals.make_interruptible(http)
+        if self._http_class is httpx.Client and not self.transport_is_given:
+            internals.make_interruptible(http)
         return http
 
     def remember_cookies(self, http: Http, response: httpx.Response) -> None:

@@ -1,12 +1,11 @@
 """The blocking client."""
 
-import _thread
 import contextvars
 import socket
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from queue import SimpleQueue
@@ -17,6 +16,7 @@ import httpx
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..signals import signals_deferred
 from ..spec.arrays import Array
 from ..spec.parameters import Options
 from .base import ALL_BUSY, ArrayT, BaseClient, Work
@@ -109,9 +109,6 @@ class Client(BaseClient[httpx.Client]):
     def close(self) -> None:
         """Close the connections and end the regions. Shared arrays stay readable."""
         _run_blocking(self._close())
-        pool = self._pools.find(None)
-        while pool and pool.spare_workers:
-            pool.spare_workers.pop().join()
 
     def __enter__(self) -> Self:
         return self
@@ -125,11 +122,14 @@ class Client(BaseClient[httpx.Client]):
     async def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    async def _run(self, call: Call, work: Work, workers: int = 1, shield: bool = False) -> None:
-        shield = _is_main_thread() and (shield or not self._endpoint.is_interruptible)
-        if workers == 1 and not shield:
+    async def _run(self, call: Call, work: Work, workers: int = 1) -> None:
+        # Ctrl-C must not land inside a caller's transport, which cannot be thrown away afterwards.
+        if workers == 1 and not (self._endpoint.transport_is_given and _is_main_thread()):
             await work(call)
-            return
+        else:
+            await self._run_in_threads(call, work, workers)
+
+    async def _run_in_threads(self, call: Call, work: Work, workers: int) -> None:
         outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
 
         def report() -> None:
@@ -138,35 +138,32 @@ class Client(BaseClient[httpx.Client]):
             except BaseException as error:
                 outcomes.put(error)
 
-        # One worker is kept from call to call, since starting it is a fifth of a small call.
-        spare = self._pools.get(None).spare_workers
-        team = [
-            spare.pop() if spare and _is_main_thread() else _JobThread() for _ in range(workers)
-        ]
-        try:
-            for worker in team:
-                worker.jobs.put(partial(contextvars.copy_context().run, report))
-            for _ in team:
-                if error := outcomes.get():
-                    raise error
-        except BaseException:
-            for worker in team:
-                worker.stop()
-            raise
-        finally:
-            await self._end(call)
-            for http in call.connections.copy():
-                _hang_up(http)
-        if shield and not (spare or self._closed):
-            spare.append(team.pop())
-        for worker in team:
-            worker.join()
+        # An executor would refuse the work once the main thread has ended.
+        jobs = [partial(contextvars.copy_context().run, report) for _ in range(workers)]
+        threads = [threading.Thread(target=job, name="lrn-call", daemon=True) for job in jobs]
+        # The first Ctrl-C ends the call. Any further one is held until the workers write no more.
+        is_ending = False
+        with signals_deferred(only_if=lambda: is_ending):
+            try:
+                with signals_deferred():  # Ctrl-C can leave a thread half started
+                    for thread in threads:
+                        thread.start()
+                for _ in threads:
+                    if error := outcomes.get():
+                        raise error
+            finally:
+                is_ending = True
+                await self._end(call)
+                for http in call.connections.copy():
+                    _hang_up(http)
+        for thread in threads:
+            thread.join()
 
     @asynccontextmanager
     async def _connection_slot(
         self, pool: Pool[httpx.Client], seconds: float | None
     ) -> AsyncIterator[None]:
-        if _is_main_thread():  # Ctrl-C could lose a turn for good, so this one thread needs none
+        if _is_main_thread():  # it takes no slot, because Ctrl-C could lose that slot for good
             yield
             return
         if not pool.slots.acquire(timeout=seconds):
@@ -196,43 +193,8 @@ class Client(BaseClient[httpx.Client]):
         http.close()
 
 
-class _JobThread:
-    """A thread that runs jobs. An executor would refuse them once the main thread has ended."""
-
-    def __init__(self) -> None:
-        self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self.stop = partial(self.jobs.put, None)
-        weakref.finalize(self, self.stop).atexit = False  # an exit handler may still make calls
-        self._thread = threading.Thread(
-            target=_run_jobs, args=[self.jobs], name="lrn-call", daemon=True
-        )
-        # Ctrl-C inside `Thread.start` can leave a thread half started, so a bare thread calls it.
-        started: SimpleQueue[RuntimeError | None] = SimpleQueue()
-        _thread.start_new_thread(_start, (self._thread, started))
-        if error := started.get():
-            raise error
-
-    def join(self) -> None:
-        self.stop()
-        self._thread.join()
-
-
-def _start(thread: threading.Thread, outcome: SimpleQueue[RuntimeError | None]) -> None:
-    try:
-        thread.start()
-        outcome.put(None)
-    except RuntimeError as error:  # the system has no more threads
-        outcome.put(error)
-
-
-def _run_jobs(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
-    while job := jobs.get():
-        job()
-        del job  # it would keep the call's arrays alive
-
-
 def _note_socket(http: httpx.Client, _event: str, details: Mapping[str, Any]) -> None:
-    """httpx's trace hook, which is the one way to learn a socket before the reply comes."""
+    """Remember the connection's socket. Only this trace hook sees it before the reply comes."""
     if isinstance(stream := details.get("return_value"), httpcore.NetworkStream):
         _sockets[http] = stream.get_extra_info("socket")
 

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+from contextlib import contextmanager
 
 import httpx
 import numpy as np
@@ -15,7 +16,6 @@ import psutil
 import pytest
 
 from service import AsyncClient, Client, errors
-from service.client import internals
 from tests import oracle
 from tests.samples import STRONG, tensor
 from tests.sdk.mocks import relay, serving
@@ -261,33 +261,91 @@ def test_cancellations_at_any_moment_leave_the_client_usable(server, own_transpo
     wait_until(lambda: server.http.get("/v2/systemsharedmemory/status").json() == [])
 
 
-@pytest.mark.parametrize("has_private_names", [True, False])
-def test_ctrl_c_at_each_of_httpcores_locks_leaves_the_client_usable(
-    small_server, monkeypatch, has_private_names
-):
-    if not has_private_names:
-        make_interruptible = internals.make_interruptible
-        monkeypatch.setattr(internals, "make_interruptible", lambda _: make_interruptible(None))
+@contextmanager
+def signal_at(moment, number, is_armed=lambda: True):
+    """Send a signal at this thread's nth distinct function call. Yields the signals sent."""
+    places, sent, profiler = set(), [], sys.getprofile()
 
-    def interrupt(frame, event, _):
-        """Raises as a lock's `__exit__` begins, when the lock is still held."""
-        releasing = frame.f_code.co_qualname in ("Lock.__exit__", "ThreadLock.__exit__")
-        if releasing and event == "call" and next(releases) == moment:
-            raise KeyboardInterrupt
+    def count(frame, event, _):
+        if event == "call" and is_armed() and not sent:
+            places.add((frame.f_code, frame.f_back.f_code, frame.f_back.f_lasti))
+            if len(places) > moment:
+                sent.append(number)
+                signal.raise_signal(number)
 
-    interrupted = 0
-    with Client(small_server.url, retries=0) as client:
-        for moment in range(8):  # noqa: B007
-            releases, profiler = itertools.count(), sys.getprofile()
-            sys.setprofile(interrupt)
+    sys.setprofile(count)
+    try:
+        yield sent
+    finally:
+        sys.setprofile(profiler)
+
+
+# Python reports, and then drops, an interrupt that lands in a finaliser. An interrupt between two
+# steps can also leave a socket or a coroutine to the garbage collector.
+lost_in_finalisers = pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine.*never awaited"
+)
+
+
+@lost_in_finalisers
+@pytest.mark.slow
+@pytest.mark.parametrize("shared", [False, True])
+def test_ctrl_c_at_any_moment_leaves_the_client_usable(server, shared):
+    x, interrupted = X[:1, :, :2, :2], 0
+    with Client(server.url, retries=0) as client:
+        out = client.shared_array(x.shape) if shared else np.empty_like(x)
+        expected = client.lrn(x, 3, out=out).copy()
+        for moment in itertools.count():
             try:
-                client.lrn(X, 3)
+                with signal_at(moment, signal.SIGINT) as sent:
+                    client.lrn(x, 3, out=out)
             except KeyboardInterrupt:
                 interrupted += 1
-            finally:
-                sys.setprofile(profiler)
-            oracle.check(client.lrn(X, 3), X, 3)
-    assert bool(interrupted) == has_private_names  # without them, no lock is in this thread
+            out[...] = 0
+            assert np.array_equal(client.lrn(x, 3, out=out), expected)
+            if not sent:
+                break
+    assert interrupted > 100
+
+
+@lost_in_finalisers
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1], ids=["Ctrl-C", "another"])
+def test_a_second_interrupt_at_any_moment_leaves_no_unnoticed_writer(server, number, parts):
+    """Ctrl-C always waits for the server. Another signal's exceptions may cost the array."""
+    interrupts, in_flight, sending = [], [], threading.Lock()
+
+    def interrupt(*_):
+        interrupts.append(number)
+        raise KeyboardInterrupt
+
+    def interrupt_and_delay(_, forward):
+        in_flight.append(forward)
+        if sending.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, number)
+        time.sleep(0.01)
+        in_flight.remove(forward)
+        forward()
+
+    before = signal.signal(number, interrupt)
+    try:
+        with relay(server, interrupt_and_delay) as url, Client(url) as client:
+            client._limits = {"max_tensor_bytes": X.nbytes // parts}
+            for moment in range(8):
+                y = client.shared_array(X.shape)
+                region = client._shared.region_of(y)
+                with pytest.raises(KeyboardInterrupt), signal_at(moment, number, interrupts.copy):
+                    client.lrn(X, 3, out=y)
+                if number == signal.SIGINT:
+                    assert (in_flight, region.in_doubt) == ([], False)
+                at_the_end = y.copy()
+                wait_until(lambda: not in_flight)
+                server.wait_until_idle()
+                assert region.in_doubt or np.array_equal(y, at_the_end)
+                interrupts.clear()
+                sending.release()
+    finally:
+        signal.signal(number, before)
 
 
 def test_a_call_in_flight_outlives_close():
