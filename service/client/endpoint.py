@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import socket
 import urllib.request
 from typing import Any, Generic, TypeVar
@@ -34,7 +35,16 @@ class Endpoint(Generic[Http]):
         self._http_class: type[Http] = http_class
         if "base_url" in options:
             raise InvalidSettingError("base_url: give the server as `url`")
-        self._url, self._uds = _checked_url(url), uds
+        parsed = _checked_url(url)
+        # httpx logs each request's URL, so a password is taken out of it and given separately.
+        self._url, self._uds = parsed.copy_with(userinfo=b""), uds
+        if parsed.userinfo and not options.get("auth"):
+            options["auth"] = (parsed.username, parsed.password)
+        if api_key is not None and isinstance(options.get("auth"), tuple | httpx.BasicAuth):
+            raise InvalidSettingError(
+                "api_key: it cannot be sent together with a user name and password, "
+                "because both need the Authorization header"
+            )
         if not isinstance(timeout, httpx.Timeout):
             timeout = httpx.Timeout(
                 timeout, connect=min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS)
@@ -43,14 +53,14 @@ class Endpoint(Generic[Http]):
         limits = options.get("limits")
         self.max_connections = _CONNECTIONS if limits is None else limits.max_connections
         self.transport_is_given = bool(options.get("transport") or options.get("mounts"))
-        self.cookies: httpx.Cookies | None = None  # with those that replies have set
+        self.cookies: httpx.Cookies | None = None  # this includes those that replies have set
 
         trust_env = options.get("trust_env", True)
-        # Loading certificates takes milliseconds, so all connections share one context.
+        # Loading certificates is slow, so all connections share one context.
         tls = httpx.create_ssl_context(
             options.get("verify", True), options.pop("cert", None), trust_env
         )
-        # With the context made, all that httpx still reads from the environment is the proxies.
+        # httpx now has its TLS context, so its `trust_env` only decides about proxy variables.
         self._reads_proxies = (
             trust_env
             and not (uds or options.get("transport") or options.get("proxy"))
@@ -63,7 +73,7 @@ class Endpoint(Generic[Http]):
             "verify": tls,
             "trust_env": self._reads_proxies,
         }
-        # httpx would join the path to the base in each call, which is a tenth of a small one.
+        # Join these URLs once. httpx would do it in each call, which slows a small one.
         base = self.connect().base_url
         self.urls = {path: _joined(base, path) for path in ("lrn", "lrn/grad")}
 
@@ -78,25 +88,26 @@ class Endpoint(Generic[Http]):
         try:
             http = self._http_class(**options)
         except _BAD_PROXY as error:
-            options = options.copy()
-            options["trust_env"] = False
-            self._http_class(**options)  # raises if an option is at fault, and not a variable
-            raise InvalidSettingError(
-                f"{_unusable_variable()}: httpx cannot use this variable: {error}"
-            ) from None
+            # If this fails too, then the fault lies in some other option.
+            without_proxy: dict[str, Any] = options | {"trust_env": False, "proxy": None}
+            self._http_class(**without_proxy)
+            name = "proxy" if options.get("proxy") else _unusable_variable()
+            # httpx's words about a bad URL can quote a part of its password.
+            reason = error if isinstance(error, ImportError) else "it has a bad URL or scheme"
+            raise InvalidSettingError(f"{name}: httpx cannot use this setting: {reason}") from None
         if self._http_class is httpx.Client and not self.transport_is_given:
             internals.make_interruptible(http)
         return http
 
     def remember_cookies(self, http: Http, response: httpx.Response) -> None:
-        """Keep a copy for other connections. A shared jar has a lock that Ctrl-C can leave held."""
+        """Copy new cookies for the other connections. Ctrl-C could leave a shared jar locked."""
         if any("set-cookie" in each.headers for each in (*response.history, response)):
             self.cookies = httpx.Cookies(http.cookies)
 
     @property
     def address(self) -> str:
-        """The server, for a message."""
-        return str(self._uds or self._url.copy_with(userinfo=b""))
+        """The server's address as an error message shows it."""
+        return str(self._uds) if self._uds else _without_password(self._url)
 
     @property
     def route(self) -> str:
@@ -108,9 +119,12 @@ class Endpoint(Generic[Http]):
                 proxy = named.get(self._url.scheme, named.get("all"))
         if not proxy:
             return ""
-        # A password stands before the last @, and must stay out of messages.
-        host = str(getattr(proxy, "url", proxy)).rpartition("@")[2]
-        return f" through the proxy {host}"
+        return f" through the proxy {_without_password(getattr(proxy, 'url', proxy))}"
+
+
+def _without_password(url: object) -> str:
+    """Drop all between the scheme and the last @. In a mistyped URL, any of it may be secret."""
+    return re.sub(r"(?s)^(\w+://)?.*@", r"\1", str(url))
 
 
 def _checked_url(url: str) -> httpx.URL:
@@ -120,9 +134,10 @@ def _checked_url(url: str) -> httpx.URL:
             return parsed
     except httpx.InvalidURL:
         pass
-    raise InvalidSettingError(
-        f"url: expected http://host:port or https://host:port, found {safe_repr(url)}"
-    )
+    found = safe_repr(_without_password(url))
+    if "@" in str(url):
+        found += " (its user name and password are not shown; percent-encode any / ? or # in them)"
+    raise InvalidSettingError(f"url: expected http://host:port or https://host:port, found {found}")
 
 
 def _joined(base: httpx.URL, path: str) -> httpx.URL:
@@ -144,7 +159,7 @@ def _headers(api_key: str | None, given: Any) -> httpx.Headers:
 def _is_this_machine(host: str) -> bool:
     if host.rstrip(".").rpartition(".")[2] == "localhost":
         return True
-    try:  # the system reads spellings such as 127.1, and this flag keeps it from asking DNS
+    try:  # the system understands spellings such as 127.1, and the flag keeps it from asking DNS
         found = socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)
         address = ipaddress.ip_address(found[0][4][0])
     except (OSError, ValueError):

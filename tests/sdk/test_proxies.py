@@ -63,7 +63,7 @@ def test_an_error_names_the_proxy_but_not_its_password(call, monkeypatch):
     with scripted((407, {})) as (url, _):
         for address in (f"127.0.0.1:{free_port()}", url.removeprefix("http://")):
             monkeypatch.setenv("http_proxy", f"http://me:secret@{address}")
-            with pytest.raises(errors.LrnError, match=f"the proxy {address}") as raised:
+            with pytest.raises(errors.LrnError, match=f"the proxy http://{address}") as raised:
                 call(REMOTE, "lrn", X, 3, settings={"retries": 0})
             assert "secret" not in str(raised.value)
 
