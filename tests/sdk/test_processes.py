@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import multiprocessing
+import os
 import pickle
 import ssl
 import subprocess
@@ -18,7 +19,7 @@ from service import AsyncClient, Client, errors
 from tests import oracle
 from tests.samples import STRONG, tensor
 from tests.sdk.mocks import serving
-from tests.servers import ROOT, wait_until
+from tests.servers import ROOT, free_port, wait_until
 
 X = tensor((1, 7, 5, 6))
 forks = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
@@ -50,6 +51,15 @@ def test_forked_children_get_their_own_results(server, own_transport):
         in_children(lambda seed: (check_calls(client.lrn, seed), client.close()))
         in_children(lambda _: client.close(), 1)
         check_calls(client.lrn, 0, 1)
+
+
+@forks
+def test_a_call_imports_nothing(server):
+    """A child that another thread forks during an import could never finish that import."""
+    closed_url = f"https://me:secret@localhost:{free_port()}"
+    command = [sys.executable, "-m", "tests.sdk.first_calls", server.url, closed_url]
+    variables = {name: it for name, it in os.environ.items() if not name.startswith("SSL_CERT")}
+    assert subprocess.check_output(command, cwd=ROOT, env=variables, text=True).split() == []
 
 
 @forks
@@ -175,9 +185,9 @@ def test_gathered_calls_share_a_few_connections_and_few_ask_for_limits(server):
 
     x = tensor((300, 7, 5, 6))
     oracle.check(np.concatenate(asyncio.run(gathered(x[:, None]))), x, 3, **STRONG)
-    assert len(streams) == 32
+    assert len(streams) == 32  # the default limit
     asyncio.run(gathered([tensor((2, 33, 64, 64))] * 64))
-    assert paths.count("/info") == 32
+    assert 1 <= paths.count("/info") < 64  # those that waited for a connection need not ask
 
 
 @pytest.mark.parametrize("kind", ["threads", "tasks"])
