@@ -15,6 +15,7 @@ import numba
 import pytest
 
 from service import Client
+from service.kernels.cuda import disk_cache
 from service.kernels.numba import cache
 from service.kernels.numba.passes import passes_for
 from service.kernels.plan import make_plan
@@ -199,6 +200,15 @@ def test_cupys_cache_is_turned_off_if_another_user_can_change_it(folder, tmp_pat
         assert run.stderr.endswith(f"another user can write {folder / exposed}\n")
     else:
         assert (run.stdout, run.stderr, writable_by_others(folder)) == ("None\n", "", [])
+
+
+def test_a_cache_that_cupy_cannot_have_does_not_cost_the_back_end(folder, monkeypatch):
+    (folder / "cupy").touch()  # no folder can be made in a file
+    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "0")
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    monkeypatch.setattr(disk_cache, "find_spec", bool)
+    disk_cache.protect()
+    assert os.environ["CUPY_CACHE_IN_MEMORY"] == "1"
 
 
 _ON_THE_GPU = """

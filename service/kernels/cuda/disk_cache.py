@@ -17,13 +17,18 @@ def protect() -> None:
     # A program that has imported CuPy itself runs its own kernels from that cache already.
     if "cupy" in sys.modules or not find_spec("cupy"):
         return
-    folder = Path(os.environ.get("CUPY_CACHE_DIR") or Path.home() / ".cupy/kernel_cache").resolve()
-    make_folder(folder)
+    try:
+        _check(Path(os.environ.get("CUPY_CACHE_DIR") or Path.home() / ".cupy/kernel_cache"))
+    except (OSError, RuntimeError) as error:  # the second if the user has no home
+        _logger.warning("CuPy's kernel cache is not used: %s", error)
+        os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+
+
+def _check(folder: Path) -> None:
+    make_folder(folder := folder.resolve())
     os.environ["CUPY_CACHE_DIR"] = str(folder)  # so that CuPy follows no link that could change
     # CuPy opens each file by its path, so the parent folders matter too.
     for path in (*folder.parents, folder, *folder.iterdir()):
         with suppress(FileNotFoundError):  # another process has just renamed its temporary file
             if not is_trusted(path.lstat(), may_be_sticky=path in folder.parents):
-                _logger.warning("CuPy's kernel cache is not used: another user can write %s", path)
-                os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
-                return
+                raise PermissionError(f"another user can write {path}")
