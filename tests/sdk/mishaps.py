@@ -1,8 +1,8 @@
 """A caller to whom everything happens. Usage: python -m tests.sdk.mishaps URL SEED CALLS
 
 Threads, tasks and forked children share its clients. Each call has its own data, and may be
-cancelled, interrupted or timed out. It prints a line of counts for each process that survives, and
-a line that starts with FAULT for each broken promise. It uses only the SDK's public names.
+cancelled, timed out, or interrupted once or twice. It prints a line of counts for each process that
+survives, and a line that starts with FAULT for each broken promise. It uses only public names.
 """
 
 import asyncio
@@ -118,24 +118,42 @@ class Caller:
 
 
 class Alarm:
-    """Raises KeyboardInterrupt in the main thread, as Ctrl-C does, but only inside a call."""
+    """Interrupts the main thread, but only inside a call.
 
-    def __init__(self):
-        self.armed = False
+    It presses Ctrl-C once, or twice within 200 µs, or raises from the handler of its own signal.
+    """
+
+    def __init__(self, caller):
+        self.caller, self.armed, self.plan, self.gap = caller, False, None, 0
         signal.signal(signal.SIGALRM, self.ring)
+        signal.signal(signal.SIGINT, self.interrupt)
 
-    def ring(self, *_):
+    def interrupt(self, *_):
         if self.armed:
-            self.armed = False
             raise KeyboardInterrupt
 
+    def ring(self, *_):
+        plan = self.plan if self.armed else None
+        if plan == "first of two":
+            self.plan = "second of two"
+            signal.setitimer(signal.ITIMER_REAL, self.gap)
+        elif plan == "second of two":
+            self.caller.counts["pairs of interrupts"] += 1
+        if plan == "another signal":
+            self.interrupt()
+        elif plan:
+            signal.raise_signal(signal.SIGINT)
+
     def during(self, delay, function, arguments):
-        self.armed = bool(delay)
-        signal.setitimer(signal.ITIMER_REAL, delay or 0)
+        self.plan = self.caller.pick(["once", "first of two", "first of two", "another signal"])
+        self.gap = self.caller.random.uniform(1e-6, 2e-4)
         try:
+            signal.setitimer(signal.ITIMER_REAL, delay or 0)
+            self.armed = bool(delay)
             return function(**arguments)
         finally:
             self.armed = False
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def forked(work):
@@ -164,7 +182,7 @@ def process(seed, calls, patient, hasty, awaited, meanwhile=None):
     for thread in threads:
         thread.start()
     children = meanwhile() if meanwhile else []
-    main.block(calls, patient, hasty, Alarm())
+    main.block(calls, patient, hasty, Alarm(main))
     for thread in threads:
         thread.join()
     for child in children:
@@ -193,14 +211,7 @@ def check_nothing_is_left():
 def main(url, seed, calls):
     threading.excepthook = lambda it: say(f"FAULT: {traceback.format_exception(it.exc_value)}")
     clients = Client(url), Client(url, timeout=0.02, retries=1), AsyncClient(url)
-    # The children are to inherit connections. And no thread may be importing during a fork.
-    Caller(seed).block(20, clients[0], clients[0])
-
-    async def warm_up():
-        async with AsyncClient(url) as client:
-            await Caller(seed).wait(20, client)
-
-    asyncio.run(warm_up())
+    Caller(seed).block(20, clients[0], clients[0])  # so that the children inherit connections
     each = -(-calls // CALLERS)
 
     def fork_children():

@@ -1,6 +1,7 @@
 """Every mishap at once, against a server that keeps restarting.
 
-MISHAP_CALLS=100000 makes a long run of it, and pytest's -s shows the counts.
+MISHAP_CALLS=100000 makes a long run of it, and MISHAP_SEED picks other mishaps. pytest's -s shows
+the counts.
 """
 
 import json
@@ -21,6 +22,7 @@ from tests.sdk.mishaps import MAX_TENSOR_BYTES, WAYS
 from tests.servers import ROOT, free_port, running_server, wait_until
 
 CALLS = int(os.environ.get("MISHAP_CALLS", "2000"))
+SEED = os.environ.get("MISHAP_SEED", "1")
 
 
 def ownerless_files():
@@ -50,7 +52,7 @@ def check_nothing_is_left(server, before):
 def test_mishaps(tmp_path):
     port, before = free_port(), ownerless_files()
     settings = {"backend": "numpy", "shared_memory": True, "max_tensor_bytes": MAX_TENSOR_BYTES}
-    command = [sys.executable, "-m", "tests.sdk.mishaps", f"http://127.0.0.1:{port}", "1"]
+    command = [sys.executable, "-m", "tests.sdk.mishaps", f"http://127.0.0.1:{port}", SEED]
     caller, output = None, tmp_path / "output"
     try:
         for restarts in count():
@@ -75,4 +77,5 @@ def test_mishaps(tmp_path):
     print(dict(sorted(counts.items())))
     assert counts["calls"] >= CALLS
     assert sum(counts[f"right {way}"] for way in set(WAYS)) > CALLS / 3
-    assert all(counts[name] for name in ("KeyboardInterrupt", "TimeoutError", "restarts"))
+    for name in ("KeyboardInterrupt", "pairs of interrupts", "TimeoutError", "restarts"):
+        assert counts[name], name
