@@ -24,7 +24,7 @@ PREFIX = "lrn-sdk-"
 
 # A link could lead to any file of the server's user, and opening a pipe could block.
 OPEN_FLAGS = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
-_RANGE_LOCK = struct.Struct("h30x")  # struct flock: a type, and zeros for the whole file
+_RANGE_LOCK = struct.Struct("h30x")  # a struct flock, whose zeros mean the whole file
 
 
 def create(size: int) -> tuple[Path, os.stat_result, mmap.mmap]:

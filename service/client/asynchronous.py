@@ -76,7 +76,7 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
             x = await client.shared_array((32, 96, 55, 55))
         """
         await self._unregister_released()
-        # Not asyncio's executor, which refuses work once the main thread has ended.
+        # This uses anyio's threads, as asyncio's refuse work once the main thread has ended.
         return await self._share(*await anyio.to_thread.run_sync(self._shared.create, shape, dtype))
 
     async def info(self) -> dict[str, Any]:
@@ -133,7 +133,8 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
                 task.result()
         finally:
             try:
-                with anyio.CancelScope(shield=True):  # or a caller's own scope would make it spin
+                # Without the shield, a caller's cancelled scope would interrupt every sleep.
+                with anyio.CancelScope(shield=True):
                     await self._end(call)
             finally:
                 for scope in scopes:
@@ -154,7 +155,7 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
             pool.slots.release()
 
     async def _transfer(self, http: httpx.AsyncClient, attempt: Attempt) -> httpx.Response:
-        # A cancellation while httpx connects would leak the socket, so it waits for the upload.
+        # Cancelling httpx while it connects leaks the socket, so shield it until the upload starts.
         with anyio.CancelScope(shield=True) as connecting:
             request = attempt.request(http, _Upload(attempt, connecting))
             response = await http.send(request, stream=True)

@@ -100,7 +100,7 @@ class BaseClient(ABC, Generic[Http]):
     def __deepcopy__(self, _: object) -> Self:
         return copy.copy(self)  # settings such as a TLS context cannot be copied deeply
 
-    # What each client supplies.
+    # Each client supplies these.
 
     @abstractmethod
     def _loop(self) -> asyncio.AbstractEventLoop | None: ...
@@ -116,7 +116,7 @@ class BaseClient(ABC, Generic[Http]):
     def _connection_slot(
         self, pool: Pool[Http], seconds: float | None
     ) -> AbstractAsyncContextManager[None]:
-        """Hold one of the pool's turns, or raise `httpx.PoolTimeout`."""
+        """Hold one of the pool's connection slots, or raise `httpx.PoolTimeout`."""
 
     @abstractmethod
     async def _transfer(self, http: Http, attempt: Attempt) -> httpx.Response: ...
@@ -124,7 +124,7 @@ class BaseClient(ABC, Generic[Http]):
     @abstractmethod
     async def _disconnect(self, http: Http) -> None: ...
 
-    # The public methods' work.
+    # These do the work of the public methods.
 
     async def _ask(self, message: Message) -> dict[str, Any]:
         await self._run(self._new_call(), partial(self._send_with_retries, message=message))
@@ -160,7 +160,7 @@ class BaseClient(ABC, Generic[Http]):
 
     async def _learn_limits(self, call: Call) -> None:
         question = Message("GET", "info")
-        # Of many calls that start together, only those that get the first connections need ask.
+        # When many calls start together, those that wait for a connection find the limits known.
         question.is_needed = lambda: self._limits is None
         with suppress(NotFoundError):  # a proxy may hide the route
             await self._send_with_retries(call, question)
@@ -178,7 +178,7 @@ class BaseClient(ABC, Generic[Http]):
         return array
 
     async def _unregister_released(self) -> None:
-        """Have the server unmap dead arrays now. Left alone, it finds them within seconds."""
+        """Tell the server to unmap the arrays that have died, which it would notice only later."""
 
         async def unregister(call: Call) -> None:
             with suppress(LrnError, IndexError):
@@ -201,7 +201,7 @@ class BaseClient(ABC, Generic[Http]):
                 for http in pool.drain():
                     await self._disconnect(http)
 
-    # A call's start and end.
+    # These start and end a call.
 
     def _check_open(self) -> None:
         if self._closed:
@@ -224,7 +224,7 @@ class BaseClient(ABC, Generic[Http]):
         if interruption:
             raise interruption
 
-    # From a span of images down to one attempt.
+    # These send a call's requests, from a span of images down to a single attempt.
 
     async def _send_span(self, call: Call, batch: Batch, span: range) -> None:
         for restarts in itertools.count():
@@ -253,7 +253,7 @@ class BaseClient(ABC, Generic[Http]):
                 await self._send_with_retries(
                     call, Registration("register", region, region.generation)
                 )
-        except ConflictError:  # another call has done it, or an attempt whose reply was lost
+        except ConflictError:  # another call has registered it, or our reply was lost
             pass
         except MalformedRequestError:
             if region.has_file():
@@ -323,7 +323,7 @@ class BaseClient(ABC, Generic[Http]):
         try:
             async with self._connection_slot(pool, call.timeout.pool):
                 call.check()
-                if not isinstance(message, Registration):  # a withdrawal must outlive `close`
+                if not isinstance(message, Registration):  # `close` must not stop a withdrawal
                     self._check_open()
                 if not message.is_needed():
                     return

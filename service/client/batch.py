@@ -17,7 +17,7 @@ from .shared import SdkRegion, SharedArrays
 Progress = Callable[[int, int], object]
 
 _ENCODINGS = get_args(Encoding)
-# A smaller batch is just sent, and halved if it is refused.
+# A smaller batch is sent without asking for the server's limits, and halved if it is refused.
 _ASK_FOR_LIMITS_BYTES = 1 << 20
 _LARGEST_PART_BYTES = 64 << 20
 
@@ -64,14 +64,14 @@ class Batch:
         return self._images > 1 and self._out.nbytes > _ASK_FOR_LIMITS_BYTES
 
     def spans(self, limits: Mapping[str, float], concurrency: int) -> list[range]:
-        """The images of each request."""
+        """Split the batch into the range of images for each request."""
         step = self._images_per_part(limits, concurrency) if limits else self._images
         return [range(self._images)[start : start + step] for start in range(0, self._images, step)]
 
     def _images_per_part(self, limits: Mapping[str, float], concurrency: int) -> int:
-        """The whole batch if the server takes it, or else so many that all parts in flight fit."""
+        """All images if the server takes them, or else so few that the parts in flight all fit."""
         by_size, by_memory = limits.get("max_tensor_bytes", math.inf), math.inf
-        if not all(self._regions):  # shared tensors take none of the body, nor the server's memory
+        if not all(self._regions):  # shared tensors count toward no limit on bodies or memory
             inputs = len(self._operands) - 1
             as_text = self._encoding == "base64" or any(self._regions)
             body_per_byte = 4 / 3 * inputs if as_text else inputs
@@ -91,7 +91,7 @@ class Batch:
         return Part(self._parameters, operands, self._encoding, regions)
 
     def report(self, span: range) -> None:
-        """Count a part's images. `finish` counts an unsplit batch, in the caller's thread."""
+        """Report the progress of a split batch. `finish` reports one that was sent whole."""
         if self._progress and len(span) < self._images:
             with self._reporting:
                 self._done += len(span)

@@ -23,7 +23,7 @@ class Call:
         self.ended = False
         self.writers: set[Message] = set()  # the replies that a worker is storing right now
         self.unanswered: set[Message] = set()  # the requests that the server may be writing for
-        self.connections: set[Any] = set()  # those that a blocking client's threads wait on
+        self.connections: set[Any] = set()  # a blocking client's threads are waiting on these
 
     def check(self) -> None:
         if self.ended:
@@ -60,7 +60,7 @@ class Attempt:
         )
 
     def __iter__(self) -> Iterator[bytes]:
-        """The body. A redirect asks for it again."""
+        """Yield the request's body. httpx iterates over it again after a redirect."""
         if self.message.output_region:
             self.call.admit(self.message, self.call.unanswered)
         for piece in self.message.body():
@@ -69,7 +69,7 @@ class Attempt:
             yield piece
 
     def begin(self, response: httpx.Response) -> bool:
-        """Take the reply's head. Returns whether it is a success, whose body goes to `feed`."""
+        """Read the reply's status and headers. Returns whether its body should go to `feed`."""
         self.response = response
         if failures.proves_work_stopped(response):
             self.call.unanswered.discard(self.message)

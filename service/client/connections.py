@@ -23,7 +23,7 @@ class Pool(Generic[Http]):
         self._endpoint: Endpoint[Http] = endpoint
         self._idle: list[Http] = []
         self.slots = semaphore_class(endpoint.max_connections or sys.maxsize)
-        self.tasks: dict[asyncio.Task[None], Any] = {}  # an async client's, with their scopes
+        self.tasks: dict[asyncio.Task[None], Any] = {}  # maps each running task to its cancel scope
         # A caller's transport has its own pool, so one httpx client serves all requests.
         self._only: Http | None = endpoint.connect() if endpoint.transport_is_given else None
 
@@ -73,7 +73,7 @@ class Pools(Generic[Http]):
         return self._pools.setdefault((os.getpid(), loop), pool)
 
     def forget_closed_loops(self) -> None:
-        """Leave their connections to the garbage collector, since nothing else can close them."""
+        """Drop the pools of closed loops. Only the garbage collector can close their sockets."""
         for pid, loop in list(self._pools):
             if pid == os.getpid() and loop and loop.is_closed():
                 self._pools.pop((pid, loop), None)

@@ -15,14 +15,14 @@ from .endpoint import Endpoint
 
 _BY_CODE = {error.code: error for error in SERVER_ERRORS}
 _BY_STATUS: dict[int, type[LrnError]] = {error.status: error for error in reversed(SERVER_ERRORS)}
-# Only a proxy answers these: it limits the rate, or the replica behind it has gone.
+# Only a proxy sends these statuses, when it limits the rate or has lost the server behind it.
 _BY_STATUS |= {429: OverloadedError, 502: ConnectionFailedError, 504: ConnectionFailedError}
 _LONGEST_BACKOFF = 5.0
 _LONGEST_RETRY_AFTER = 120.0
 
 
 def error_in(response: httpx.Response, endpoint: Endpoint[Any]) -> LrnError:
-    """The exception that a reply stands for, be it the service's or a proxy's."""
+    """The exception for an error reply, which may come from the service or from a proxy."""
     fallback = _BY_STATUS.get(response.status_code, LrnError)
     try:
         problem = response.json()

@@ -23,7 +23,7 @@ _SLICE_BYTES = 1 << 19
 class Message:
     """A request whose reply is a JSON object. It can be sent any number of times."""
 
-    output_region: SdkRegion | None = None  # where the server writes the result itself
+    output_region: SdkRegion | None = None  # this is set if the server writes the result in place
 
     def __init__(self, method: str, path: str, document: Mapping[str, Any] | None = None) -> None:
         self.method, self.path = method, path
@@ -32,8 +32,8 @@ class Message:
             self._body = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
             self.headers["Content-Type"] = JSON
         self.headers["Content-Length"] = str(len(self._body))
-        self.is_needed: Callable[[], bool] = lambda: True  # asked when its turn has come
-        self.regions: dict[SdkRegion, int] = {}  # those that it names, each with the generation
+        self.is_needed: Callable[[], bool] = lambda: True  # checked once it has a connection slot
+        self.regions: dict[SdkRegion, int] = {}  # maps each region in it to the generation used
         self.result: dict[str, Any] = {}
         self._received = bytearray()
 

@@ -24,12 +24,12 @@ class SdkRegion:
         self._path, self._identity = path, identity
         self.addresses = range(*np.lib.array_utils.byte_bounds(memory))
         self.key, self.owner = path.name, os.getpid()
-        self.generation = 0  # how often it has been withdrawn from the server
-        self.is_shared = True  # false once no server can map the file
-        self.in_doubt = False  # true once a request that writes it has gone unanswered
+        self.generation = 0  # this counts its withdrawals from the server
+        self.is_shared = True  # this turns false once no server can map the file
+        self.in_doubt = False  # this turns true if an unanswered request may still write it
 
     def name(self, generation: int) -> str:
-        """A withdrawn name is not used again, so that a late request cannot write the array."""
+        """Its name at the server. It changes at each withdrawal, so a late request fails."""
         return f"{self.key}-{generation}" if generation else self.key
 
     def may_be_served(self) -> bool:
@@ -75,7 +75,7 @@ class SharedArrays:
         return next((each for each in self._live.copy() if address in each.addresses), None)
 
     def release(self, *regions: SdkRegion) -> None:
-        """End these regions, or else all. Their arrays stay mapped, and so stay readable."""
+        """End the given regions, or all if none is given. Their arrays stay readable."""
         for region, finalize in self._live.copy().items():
             if region in regions or not regions:
                 finalize()

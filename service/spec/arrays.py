@@ -11,12 +11,12 @@ from ..errors import InvalidTensorError
 from .data_types import DIRECTML_TYPES, DataType, check_data_type, wrong_data_type
 from .layouts import Layout, as_nchw, check_shape, depth_merges, depth_of, from_nchw
 
-# A NumPy or CuPy array, or at the public surface a PyTorch tensor. They share no static type.
+# This is a NumPy or CuPy array, or in public functions a PyTorch tensor. They share no static type.
 Array: TypeAlias = Any
 
 INPUT_NAMES = ("input", "input_gradient")
-_DLPACK_CUDA = (2, 13)  # device memory and managed memory
-_OVERLAP_WORK = 10_000  # steps of NumPy's solver: about a millisecond
+_DLPACK_CUDA = (2, 13)  # DLPack's codes for device memory and managed memory
+_OVERLAP_WORK = 10_000  # this bounds NumPy's search for overlap, which can take very long
 
 
 def is_torch(array: Array) -> bool:
@@ -123,13 +123,13 @@ def operands(
 
 def _check_torch(name: str, tensor: Array, types: Collection[DataType]) -> None:
     check_no_gradient(name, tensor)
-    # A view of it would need ml_dtypes, which the SDK does not install.
+    # Refuse bfloat16 before viewing it: the view needs ml_dtypes, which the SDK does not install.
     if tensor.dtype is sys.modules["torch"].bfloat16 and DataType.BFLOAT16 not in types:
         raise wrong_data_type(name, "bfloat16", types, ".float()")
 
 
 def empty_like(array: Array) -> Array:
-    """A dense NumPy or CuPy array with its axes in the same order, unless `array` is broadcast."""
+    """A new dense array in the same memory order, or in C order if `array` is broadcast."""
     broadcast = any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
     order: Any = "C" if broadcast else "K"
     return np.empty_like(array, dtype=array.dtype.newbyteorder("="), order=order)
@@ -165,7 +165,8 @@ def overlaps_itself(array: Array) -> bool:
     anchor = np.empty(0, f"V{array.itemsize}")
     rest = np.lib.stride_tricks.as_strided(anchor, array.shape, array.strides, writeable=False)
     while True:
-        # Two elements that collide first differ on some axis; shift one of them to 0 there.
+        # Take the first axis on which two colliding elements differ. They still collide if both
+        # move along it until one is at index 0, so it is enough to compare index 0 with the rest.
         if np.shares_memory(rest[:1], rest[1:], max_work=_OVERLAP_WORK):  # type: ignore[arg-type]
             return True
         if rest.ndim == 1:
@@ -249,6 +250,6 @@ def order_of_strides(strides: Sequence[int]) -> tuple[int, ...]:
 
 
 def is_dense(array: Array) -> bool:
-    """Whether a kernel or a socket can take the array's memory as it lies."""
+    """Whether a kernel or a socket can use the array's memory without repacking it."""
     flags = array.flags
     return bool(flags.c_contiguous and getattr(flags, "aligned", True) and array.dtype.isnative)

@@ -18,13 +18,13 @@ class DataType(Enum):
     FLOAT16 = "numpy", "float16", 2, "FP16"
     BFLOAT16 = "ml_dtypes", "bfloat16", 2, "BF16"
 
-    __hash__ = object.__hash__  # Enum's own is written in Python, and every call hashes a type
+    __hash__ = object.__hash__  # every call hashes a type, and Enum's own method is slow
 
     def __init__(self, module: str, scalar_name: str, itemsize: int, protocol_name: str) -> None:
         self._module = module
-        self.scalar_name = scalar_name  # in NumPy and in PyTorch
+        self.scalar_name = scalar_name  # NumPy and PyTorch use this name
         self.itemsize = itemsize
-        self.protocol_name = protocol_name  # in the Open Inference Protocol
+        self.protocol_name = protocol_name  # the Open Inference Protocol uses this one
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:

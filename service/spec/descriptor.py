@@ -30,7 +30,7 @@ from .parameters import (
 )
 from .tensor_descriptor import DirectMLModel, TensorDescriptor, unwrapped
 
-# What DxDispatch allows beside a dispatchable's type and desc. None of it changes the result.
+# DxDispatch allows these fields beside an operator's type and desc. None changes the result.
 _DISPATCH_OPTIONS = ("bindings", "bindPoints", "executionFlags", "dmlCompileType")
 _MAX_CACHED_BYTES = 2048
 _compact_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -76,7 +76,7 @@ class Descriptor(DirectMLModel):
             try:
                 source = TensorDescriptor.model_validate(fields.get("InputTensor"))
             except ValueError:
-                continue  # reported under its own name
+                continue  # pydantic reports a bad InputTensor when it validates that field
             try:
                 given = {} if given is None else TensorDescriptor.spelled(given)
             except ValueError as error:
@@ -121,7 +121,7 @@ class Descriptor(DirectMLModel):
 
     @classmethod
     def parse_cached(cls, document: Any) -> Self:
-        """`parse` for a JSON value, through the cache of `from_json`."""
+        """Parse a JSON value as `parse` does, but through the cache of `from_json`."""
         return cls.from_json(_compact_json(document).encode())
 
     @classmethod

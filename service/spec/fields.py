@@ -11,7 +11,7 @@ from .hints import folded, hint
 Model = TypeVar("Model", bound=BaseModel)
 
 _MAX_REPORTED = 3
-# Names that the npy form and /v2 take, and that callers therefore try in a descriptor.
+# The npy form and /v2 take these names, so callers try them in a descriptor too.
 NOT_IN_DESCRIPTORS = {
     "layout": "a descriptor has no Layout: keep Sizes in N, C, H, W order, and give every tensor "
     "Strides, which for NHWC bytes are [H*W*C, 1, W*C, C]; or send a .npy file with ?Layout=",
@@ -47,13 +47,13 @@ def _kind(value: Any) -> str:
 
 
 def validated(model: type[Model], document: Any, what: str, nested: bool = False) -> Model:
-    """Validate, and report without echoing the input. If `nested`, each place starts at `what`."""
+    """Validate a document. Errors do not echo it, and if `nested` their paths start with `what`."""
     try:
         return model.model_validate(document)
     except ValidationError as error:
         problems = []
         for each in error.errors(include_input=False, include_url=False)[:_MAX_REPORTED]:
-            path = [safe_repr(part).strip("'") for part in each["loc"]]  # may be a caller's key
+            path = [safe_repr(part).strip("'") for part in each["loc"]]  # a key is user text
             place = ".".join([what, *path] if nested else path) or what
             message = "required, but missing" if each["type"] == "missing" else each["msg"]
             problems.append(f"{place}: {message.removeprefix('Value error, ')}")

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 
-# Other frameworks' names. Their meanings differ too, so renaming one would give a wrong result.
+# These are other frameworks' names. Their meanings differ too, so renaming gives a wrong result.
 _PRESETS_WITH = {
     "k": "pytorch, caffe, cudnn or onednn",
     "size": "onnx, pytorch or openvino",

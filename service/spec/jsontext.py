@@ -16,7 +16,7 @@ from ..errors import (
 MAX_DESCRIPTOR_BYTES = 64 << 10
 MAX_NESTING = 16
 
-# The shell kept the single quotes around the text, or dropped the double ones inside it.
+# This matches JSON whose outer single quotes a shell has kept, or whose double ones it has dropped.
 _SPOILT_BY_SHELL = re.compile(r"\s*('\s*\{|\{ ?\w+ ?:)")
 _SLIPS = {
     "a comment": ("//", "/*", "#"),
@@ -100,7 +100,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _integer(digits: str) -> int | float:
-    # Python refuses to convert thousands of digits; as a float they fail the field's own rule.
+    # `int` refuses thousands of digits. As a float, such a number gets the field's usual error.
     return int(digits) if len(digits) < 100 else float(digits)
 
 

@@ -1,6 +1,7 @@
 """A layout names an array's axes: any order of N, C, H and W, of which only C is required.
 
-Across channels it may also have a depth, D, directly before H. The two are then taken as one axis.
+If the window runs across channels, a layout may also have a depth, D, directly before H. D and H
+are then treated as one axis.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ Layout: TypeAlias = str
 
 NCHW = "NCHW"
 
-# By rank: for a caller whose layout has C last, and for any other.
+# These are the layouts to suggest for each rank: first if the given layout ends in C, then if not.
 _ADVICE = {
     1: ("C", "C"),
     2: ("NC for a batch of vectors", "NC for a batch of vectors, or CW for one sequence"),
@@ -27,7 +28,7 @@ _ADVICE = {
 
 
 def parse_layout(value: Any) -> Layout:
-    """A layout with no D."""
+    """Check a layout that may not have a D, and return it in capitals."""
     layout = value.upper() if isinstance(value, str) else ""
     if "C" not in layout or not set(layout) <= set(NCHW) or len(set(layout)) < len(layout):
         raise ValueError(
@@ -74,14 +75,14 @@ def check_shape(name: str, shape: Sequence[int], layout: Layout) -> None:
 
 
 def in_nchw_order(values: Sequence[int], layout: Layout, missing: int) -> tuple[int, ...]:
-    """Sizes or strides for N, C, H and W, from those of a layout's axes. D's is left out."""
+    """Put a layout's sizes or strides in N, C, H, W order. The value for D is left out."""
     return tuple(values[layout.index(axis)] if axis in layout else missing for axis in NCHW)
 
 
 def as_nchw(array: Any, layout: Layout) -> Any:
-    """A 4-D view, in which an axis that the layout lacks has size 1, and H takes D in.
+    """View an array as N, C, H, W. A missing axis gets size 1, and D is merged into H.
 
-    It is a copy if `depth_merges` is false.
+    The result is a copy if `depth_merges` is false.
     """
     if layout == NCHW:
         return array

@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
     even_window: EvenWindow
     cross_channel_region: CrossChannelRegion
     layout: Layout
-    missing_axis_factor: int  # from `presets.onednn`; see `fitted_to_layout`
+    missing_axis_factor: int  # `presets.onednn` sets this, and `fitted_to_layout` applies it
 
 
 class Parameters(NamedTuple):
@@ -75,7 +75,7 @@ def to_float32(value: float) -> float:
 
 
 def scalar(text: str) -> Any:
-    """A number or a boolean if the text spells one. Each field's rule judges the rest."""
+    """Convert text that spells a number or a boolean. Other text is left to its field's rule."""
     if _NUMBER.fullmatch(text):
         return int(text) if text.isdigit() and len(text) < 100 else float(text)
     return _BOOLEANS.get(text.lower(), text)
@@ -114,7 +114,7 @@ def parse_bool(value: Any) -> bool:
 
 
 def one_of(choices: Any, prefix: str = "") -> Callable[[Any], Any]:
-    """A rule for the names of a Literal, in any letter case and with or without `prefix`."""
+    """Make a rule that accepts a Literal's names, in any letter case, with or without `prefix`."""
     names = get_args(choices)
 
     def rule(value: Any) -> str:
@@ -152,7 +152,7 @@ _ARGUMENTS = ("local_size", *OPTION_RULES)
 
 
 def fitted_to_layout(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Replace `missing_axis_factor`: it multiplies alpha for each of H and W that the layout lacks.
+    """Multiply alpha by `missing_axis_factor` once for each of H and W that the layout lacks.
 
     oneDNN divides by the size once for each spatial axis, and its preset cannot see the array.
     """
@@ -185,14 +185,14 @@ def from_arguments(local_size: int, options: Mapping[str, Any]) -> tuple[Paramet
 
 
 def from_arguments_cached(local_size: int, options: Mapping[str, Any]) -> tuple[Parameters, Layout]:
-    """`from_arguments` with a cache, for calls where microseconds matter."""
+    """Check arguments as `from_arguments` does, with a cache that keeps small calls fast."""
     try:
         return _remembered(local_size, **options)
-    except TypeError:  # an unhashable value; the uncached check gives a clearer error
+    except TypeError:  # a value may be unhashable, and the uncached check explains it better
         pass
     return from_arguments(local_size, options)
 
 
-@lru_cache(maxsize=512, typed=True)  # typed, since True equals 1 but is not a size
+@lru_cache(maxsize=512, typed=True)  # True equals 1, but must not pass as a size
 def _remembered(local_size: int, /, **options: Any) -> tuple[Parameters, Layout]:
     return from_arguments(local_size, options)

@@ -52,7 +52,7 @@ def _up_to(highest: int) -> BeforeValidator:
 
 
 def unwrapped(document: Any, check_type: Callable[[Any], Any], beside: Sequence[str] = ()) -> Any:
-    """The fields of DxDispatch's {"Type": ..., "Desc": {fields}} or {"Type": ..., fields}.
+    """Take the fields out of DxDispatch's {"Type": ..., "Desc": {fields}} or {"Type": ..., fields}.
 
     The names in `beside` may stand next to Type, and are dropped.
     """
@@ -159,7 +159,7 @@ class TensorDescriptor(DirectMLModel):
 
     @cached_property
     def length(self) -> int:
-        """Bytes of a reply that holds this tensor."""
+        """The length in bytes of a reply that holds this tensor."""
         return self.total_tensor_size_in_bytes or self.extent
 
     @cached_property
