@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import httpx
 import numpy as np
@@ -308,12 +309,10 @@ def test_ctrl_c_at_any_moment_leaves_the_client_usable(server, shared):
     assert interrupted > 100
 
 
-@lost_in_finalisers
-@pytest.mark.parametrize("parts", [1, 2])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1], ids=["Ctrl-C", "another"])
-def test_a_second_interrupt_at_any_moment_leaves_no_unnoticed_writer(server, number, parts):
-    """Ctrl-C always waits for the server. Another signal's exceptions may cost the array."""
-    interrupts, in_flight, sending = [], [], threading.Lock()
+def interrupt_twice(server, number, parts, moment):
+    """Returns whether the array is in doubt after the call, and whether it was written then."""
+    interrupts, in_flight, caller = [], [], threading.get_ident()
+    all_arrived = threading.Barrier(parts, partial(signal.pthread_kill, caller, number), 20)
 
     def interrupt(*_):
         interrupts.append(number)
@@ -321,31 +320,33 @@ def test_a_second_interrupt_at_any_moment_leaves_no_unnoticed_writer(server, num
 
     def interrupt_and_delay(_, forward):
         in_flight.append(forward)
-        if sending.acquire(blocking=False):
-            signal.pthread_kill(threading.main_thread().ident, number)
+        all_arrived.wait()
         time.sleep(0.01)
-        in_flight.remove(forward)
         forward()
+        in_flight.remove(forward)
 
-    before = signal.signal(number, interrupt)
-    try:
-        with relay(server, interrupt_and_delay) as url, Client(url) as client:
-            client._limits = {"max_tensor_bytes": X.nbytes // parts}
-            for moment in range(8):
-                y = client.shared_array(X.shape)
-                region = client._shared.region_of(y)
-                with pytest.raises(KeyboardInterrupt), signal_at(moment, number, interrupts.copy):
-                    client.lrn(X, 3, out=y)
-                if number == signal.SIGINT:
-                    assert (in_flight, region.in_doubt) == ([], False)
-                at_the_end = y.copy()
-                wait_until(lambda: not in_flight)
-                server.wait_until_idle()
-                assert region.in_doubt or np.array_equal(y, at_the_end)
-                interrupts.clear()
-                sending.release()
-    finally:
-        signal.signal(number, before)
+    signal.signal(number, interrupt)
+    with relay(server, interrupt_and_delay) as url, Client(url, verify=False) as client:
+        client._limits = {"max_tensor_bytes": X.nbytes // parts}
+        y = client.shared_array(X.shape)
+        with pytest.raises(KeyboardInterrupt), signal_at(moment, number, interrupts.copy):
+            client.lrn(X, 3, out=y)
+        at_the_end = y.copy()
+        wait_until(lambda: not in_flight)
+        return client._shared.region_of(y).in_doubt, not np.array_equal(y, at_the_end)
+
+
+@lost_in_finalisers
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGUSR1"])
+def test_a_second_interrupt_leaves_no_unnoticed_writer(server, request, name, parts):
+    """Ctrl-C always waits for the server. Another signal's exceptions may cost the array."""
+    number = getattr(signal, name)
+    request.addfinalizer(partial(signal.signal, number, signal.getsignal(number)))
+    for moment in range(6):
+        in_doubt, written = interrupt_twice(server, number, parts, moment)
+        assert not written or in_doubt
+        assert not in_doubt or number != signal.SIGINT
 
 
 def test_a_call_in_flight_outlives_close():

@@ -220,7 +220,7 @@ def test_a_server_that_starts_removes_only_the_sdks_unlocked_files(client):
     for path in stale + others:
         path.touch()
     try:
-        Regions(Settings(shared_memory=True), print)
+        Regions(Settings(shared_memory=True), print, None)
         assert [path.exists() for path in stale + others] == [False, False, True, True]
     finally:
         for path in stale + others:
