@@ -1,6 +1,7 @@
 """Decides whether a path may be written, and writes files all or not at all.
 
-An output has no name until it is complete, so the system discards it however the process ends.
+An output is written in a hidden folder beside its path, and renamed once it is complete. Only a
+process that is killed outright, as by SIGKILL, leaves that folder behind.
 """
 
 import errno
@@ -13,11 +14,13 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import BinaryIO
+
+from service.signals import TERMINATION_SIGNALS, signals_deferred
 
 _MAX_LINKS = 40  # as in Linux
 _HIDDEN_PREFIX = ".lrn-"
-_ACL = "system.posix_acl_access"
 
 
 def check_output(path: str | Path, keep: Iterable[str | Path] = ()) -> Path:
@@ -43,28 +46,29 @@ def check_output(path: str | Path, keep: Iterable[str | Path] = ()) -> Path:
 
 
 @contextmanager
-def replacing(*paths: str | Path, keep: Sequence[str | Path] = ()) -> Iterator[list[BinaryIO]]:
-    """Yield an empty file for each path. They replace the paths, in order, if the block succeeds.
+def replacing(
+    *paths: str | Path, keep: Sequence[str | Path] = (), sources: Sequence[Path] = ()
+) -> Iterator[list[BinaryIO]]:
+    """Yield an empty file for each path. They replace the paths together if the block succeeds.
 
-    A replaced file keeps its mode, and its owner where that is allowed. Windows cannot replace a
-    file that is open or mapped, so let go of those within the block.
+    A replaced file keeps its permissions, and its owner where that is allowed. A new file gets no
+    permission that one of `sources` lacks. Windows cannot replace a file that is open or mapped, so
+    let go of those within the block.
     """
     targets = [check_output(path, keep) for path in paths]
     with _blaming(paths[-1]), ExitStack() as stack:
-        files = [stack.enter_context(_unnamed_file(target.parent)) for target in targets]
-        yield files
+        staged = [stack.enter_context(_hidden_folder(each.parent)) / each.name for each in targets]
+        files = [stack.enter_context(each.open("x+b")) for each in staged]
+        for new, target in zip(staged, targets, strict=True):
+            _set_permissions(new, target, sources)
+        yield list(files)
         for file, target in zip(files, targets, strict=True):
             file.flush()
             if target.exists():  # a power cut must not leave an empty file in its place
                 os.fsync(file.fileno())
-        stack.enter_context(_signals_deferred())
-        staged = [_hidden_name(target.parent) for target in targets]
-        for file, hidden, target in zip(files, staged, targets, strict=True):
-            stack.callback(hidden.unlink, missing_ok=True)
-            with file:
-                _give_name(file, hidden, target)
-        for hidden, target in zip(staged, targets, strict=True):
-            hidden.replace(target)
+            file.close()
+        with signals_deferred(TERMINATION_SIGNALS):
+            _rename_together(staged, targets)
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -77,21 +81,74 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
             missing[name] = data
         elif path.stat().st_size != len(data) or path.read_bytes() != data:
             raise _refusal(path, "it would be changed, so choose another folder")
+    if not missing:
+        return
     folder = folder.resolve()
     base = next(each for each in (folder, *folder.parents) if each.exists())
     if not base.is_dir():  # Windows would report another error
         raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(base))
-    staged = _hidden_name(base)
-    with _signals_deferred(), _blaming(folder):
-        try:
-            for name, data in missing.items():
-                path = staged / folder.relative_to(base) / name
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(data)
-            if missing:
-                _move_into(staged, base)
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
+    with _blaming(folder), _hidden_folder(base) as staged:
+        for name, data in missing.items():
+            path = staged / folder.relative_to(base) / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+        with signals_deferred(TERMINATION_SIGNALS):
+            _move_into(staged, base)
+
+
+@contextmanager
+def _hidden_folder(parent: Path) -> Iterator[Path]:
+    """Make a private folder, and remove it when the block ends or a signal ends the process."""
+    folder = parent / f"{_HIDDEN_PREFIX}{secrets.token_hex(6)}.tmp"
+
+    def remove_and_end(number: int, frame: FrameType | None) -> None:
+        stack.close()
+        signal.raise_signal(number)
+
+    with ExitStack() as stack:
+        for number in TERMINATION_SIGNALS:
+            if signal.getsignal(number) not in (signal.SIG_IGN, signal.default_int_handler):
+                stack.callback(signal.signal, number, signal.signal(number, remove_and_end))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        # On Windows, files would keep a private folder's access list after they have left it.
+        folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
+        yield folder
+
+
+def _set_permissions(new: Path, target: Path, sources: Sequence[Path]) -> None:
+    if sys.platform == "win32":
+        return
+    if target.exists():
+        old = target.stat()
+        for owner in (-1, old.st_uid):  # a user may set the group, and only root the owner
+            with suppress(OSError):
+                os.chown(new, owner, old.st_gid)
+        with suppress(PermissionError):  # FAT has no modes
+            shutil.copystat(target, new)
+        return
+    for source in map(Path.stat, sources):
+        own, allowed = new.stat(), source.st_mode
+        if own.st_gid != source.st_gid:  # another group gets only what the source allows everyone
+            allowed &= 0o707 | (allowed & 0o007) << 3
+        with suppress(PermissionError):
+            new.chmod(stat.S_IMODE(own.st_mode) & allowed)
+
+
+def _rename_together(staged: Sequence[Path], targets: Sequence[Path]) -> None:
+    """Put the files in place, so that no old one is ever beside a new one.
+
+    A graph would give wrong results with another's weights. So when there are several files, the
+    old ones are first moved aside. They return if a later step fails.
+    """
+    moves = list(zip(staged, targets, strict=True))
+    if len(moves) > 1:
+        aside = [(old, new.with_suffix(".old")) for new, old in moves[::-1] if old.exists()]
+        moves = aside + moves
+    with ExitStack() as undo:
+        for source, destination in moves:
+            source.replace(destination)
+            undo.callback(destination.replace, source)
+        undo.pop_all()
 
 
 def _move_into(source: Path, folder: Path) -> None:
@@ -113,73 +170,6 @@ def _is_open_descriptor(path: Path) -> bool:
             break
         path = folder / path.readlink()
     return False
-
-
-def _hidden_name(folder: Path) -> Path:
-    return folder / f"{_HIDDEN_PREFIX}{secrets.token_hex(6)}.tmp"
-
-
-def _unnamed_file(folder: Path) -> BinaryIO:
-    """Open a file that vanishes when closed. Unlike a `tempfile`, it can be linked to a name."""
-    path = _hidden_name(folder)
-    if sys.platform == "win32":
-        return open(path, "x+b", opener=lambda name, flags: os.open(name, flags | os.O_TEMPORARY))
-    if sys.platform == "linux":
-        with suppress(OSError):  # not every file system has O_TMPFILE
-            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "r+b")
-    with _signals_deferred():
-        file = path.open("x+b")
-        path.unlink()
-    return file
-
-
-def _give_name(file: BinaryIO, path: Path, replaced: Path) -> None:
-    """Link the file to `path`, or copy it there, with the permissions of the one it replaces."""
-    _copy_permissions(replaced, file)
-    try:
-        if sys.platform == "win32":
-            os.link(file.name, path)
-        else:  # Python follows the /proc link only if src_dir_fd is given, whatever its value
-            os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
-    except OSError:
-        with path.open("xb") as copy:
-            _copy_permissions(replaced, copy)
-            file.seek(0)
-            shutil.copyfileobj(file, copy)
-            copy.flush()
-            os.fsync(copy.fileno())
-
-
-def _copy_permissions(source: Path, file: BinaryIO) -> None:
-    if sys.platform == "win32" or not source.exists():
-        return
-    old = source.stat()
-    for owner in (-1, old.st_uid):  # a user may set the group, and only root the owner
-        with suppress(OSError):
-            os.fchown(file.fileno(), owner, old.st_gid)
-    with suppress(PermissionError):  # FAT has no modes
-        os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
-    if sys.platform == "linux":
-        with suppress(OSError):
-            os.setxattr(file.fileno(), _ACL, os.getxattr(source, _ACL))
-
-
-@contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """Hold back the signals that end a process, while a temporary file has a name."""
-    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")
-    received: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (getattr(signal, name) for name in names if hasattr(signal, name))
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for number in received:
-            signal.raise_signal(number)
 
 
 @contextmanager

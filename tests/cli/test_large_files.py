@@ -121,8 +121,8 @@ sys.exit(cli.main(sys.argv[2:]))
 """
 
 
-@pytest.mark.parametrize("name", quick_and_slow(["SIGTERM"], ["SIGKILL", "SIGBUS"]))
-def test_a_killed_command_leaves_nothing(tmp_path, name):
+@pytest.mark.parametrize("name", quick_and_slow(["SIGTERM"], ["SIGHUP", "SIGKILL"]))
+def test_a_killed_command_loses_nothing(tmp_path, name):
     if not (number := getattr(signal, name, None)):
         pytest.skip(f"this system has no {name}")
     np.save(tmp_path / "x.npy", tensor((2, 6, 4, 5)))
@@ -130,5 +130,7 @@ def test_a_killed_command_leaves_nothing(tmp_path, name):
     line = ["run", tmp_path / "x.npy", "-o", tmp_path / "y.npy", *FLAGS.split()]
     process = subprocess.run([sys.executable, "-c", INTERRUPTED, str(int(number)), *line])
     assert abs(process.returncode) == number
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["x.npy", "y.npy"]
+    left = {each.name[:5] for each in tmp_path.iterdir()} - {"x.npy", "y.npy"}
+    # Only a process that cannot handle its signal leaves its hidden folder.
+    assert left == ({".lrn-"} if name == "SIGKILL" or os.name == "nt" else set())
     assert (tmp_path / "y.npy").read_text() == "precious"

@@ -19,16 +19,6 @@ def _in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=["linked", "copied"])
-def _file_system(request, monkeypatch):
-    def unsupported(*_, **__):
-        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
-
-    if request.param == "copied":
-        monkeypatch.setattr(os, "link", unsupported)
-        monkeypatch.setattr(os, "O_TMPFILE", 0, raising=False)
-
-
 def contents():
     return {each.as_posix(): each.is_file() and each.read_bytes() for each in Path().rglob("*")}
 
@@ -41,7 +31,6 @@ def write(*paths, error=None, **options):
             raise error
 
 
-@pytest.mark.usefixtures("_file_system")
 def test_files_are_replaced_together_or_not_at_all():
     Path("a").write_bytes(b"old")
     with pytest.raises(KeyboardInterrupt):
@@ -53,16 +42,7 @@ def test_files_are_replaced_together_or_not_at_all():
     assert contents() == {"a": b"new", "b": b"new"}
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs O_TMPFILE")
-def test_a_complete_file_is_linked_and_not_copied():
-    with outputs.replacing("a") as [file]:
-        inode = os.fstat(file.fileno()).st_ino
-        assert contents() == {}
-    assert Path("a").stat().st_ino == inode
-
-
 @posix
-@pytest.mark.usefixtures("_file_system")
 def test_a_replaced_file_keeps_its_mode_owner_and_links():
     old = Path("a")
     old.write_bytes(b"old")
@@ -92,6 +72,20 @@ def test_a_replaced_file_keeps_its_access_list():
         pytest.skip("this file system has no access control lists")
     write("a")
     assert os.getxattr("a", "system.posix_acl_access") == acl
+
+
+def test_a_failed_rename_brings_the_old_files_back(monkeypatch):
+    def fail_for_the_new_model(source, target):
+        if source.name == target.name == "model":
+            raise OSError(errno.EIO, "Input/output error")
+        os.replace(source, target)  # noqa: PTH105
+
+    for name in ("weights", "model"):
+        Path(name).write_bytes(b"old")
+    monkeypatch.setattr(Path, "replace", fail_for_the_new_model)
+    with pytest.raises(OSError, match="model"):
+        write("weights", "model")
+    assert contents() == {"weights": b"old", "model": b"old"}
 
 
 def test_a_full_disk_is_blamed_on_the_output():
