@@ -1,12 +1,14 @@
 """Both of PyTorch's ONNX exporters write plain operators, which ONNX Runtime computes rightly."""
 
 import io
+from collections import Counter
 from functools import partial
 
+import numpy as np
 import pytest
 
 from service import kernels, presets
-from tests import samples
+from tests import oracle, samples
 from tests.torch_layer.helpers import STRONG, Calling, ours, quiet_pytorch, tensor, torch
 
 onnx = pytest.importorskip("onnx")
@@ -70,7 +72,7 @@ def test_every_call_becomes_plain_operators(dynamo):
     assert_computes(exported(model, tensor(SHAPE), dynamo), model, with_outliers())
 
 
-@pytest.mark.parametrize("opset", [9, 10, 18])
+@pytest.mark.parametrize("opset", [7, 9, 10, 18])
 def test_a_model_that_was_traced_earlier(opset):
     model, file = side_by_side(LAYERS), io.BytesIO()
     torch.jit.save(torch.jit.trace(model, tensor(SHAPE)), file)
@@ -85,6 +87,64 @@ def test_a_program_that_was_exported_earlier():
     program = torch.export.export(model, (tensor(SHAPE),))
     proto = torch.onnx.export(program, input_names=["x"], verbose=False).model_proto
     assert_computes(proto, model, with_outliers(SHAPE[0]))
+
+
+def steps(proto):
+    """Each operator that touches the data, with its mode and how far its inputs are from x."""
+    depths, found = {"x": 0}, Counter()
+    for node in proto.graph.node:
+        if inputs := [depths[name] for name in node.input if name in depths]:
+            depths[node.output[0]] = max(inputs) + 1
+            modes = [each.s for each in node.attribute if each.name == "mode"]
+            found[node.op_type, *modes, *inputs] += 1
+    return found
+
+
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("size", "alpha", "beta", "bias", "scale"),
+    [
+        (5, 1e-4, 0.75, 1, 3000),
+        (5, 1, 0.5, 1e-8, 1),  # an optimiser takes this bias for zero
+        (5, 100, 0.5, 1, 5e18),  # alpha times the squares would overflow
+        (11, 0.25, 2, 1.5, 1e9),  # so would the power
+    ],
+)
+def test_the_exporters_write_what_rewrite_writes(cli, dynamo, size, alpha, beta, bias, scale):
+    from tests.cli.test_rewrite import save_layer
+    from tests.onnx_models import in_float16, in_onnxruntime, rewritten
+
+    save_layer(size, alpha, beta, bias, declared="float[n, 7, 5, 6]")
+    rewritten(cli)
+    layer = ours.LocalResponseNorm(size, alpha, beta, bias).eval()
+    onnx.save(exported(layer, tensor(SHAPE), dynamo), "exported.onnx")
+    assert steps(onnx.load("exported.onnx")) == steps(onnx.load("out.onnx"))
+    assert set(rewritten(cli, "", "exported.onnx", "again.onnx").values()) == {
+        "it is portable already"
+    }
+
+    x = np.random.default_rng(0).uniform(-scale, scale, SHAPE).clip(0).astype(np.float32)
+    x[0, :, 0] = 0
+    options = {"alpha": alpha, "beta": beta, "bias": bias}
+    for path in ("exported.onnx", "out.onnx"):
+        oracle.check(in_onnxruntime(path, x=x), x, size, **options)
+        if alpha == 1e-4:
+            np.testing.assert_allclose(in_float16(path, x), oracle.lrn(x, size), rtol=0.01)
+
+
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_long_window_suits_any_number_of_channels(dynamo):
+    layer, file = ours.LocalResponseNorm(41, alpha=10).eval(), io.BytesIO()
+    if dynamo:
+        program = torch.onnx.export(
+            layer, (tensor(SHAPE),), input_names=["x"], dynamic_shapes=({1: "c"},), verbose=False
+        )
+        proto = program.model_proto
+    else:
+        options = {"input_names": ["x"], "dynamic_axes": {"x": [1]}, "dynamo": False}
+        torch.onnx.export(layer, (tensor(SHAPE),), file, **options)
+        proto = onnx.load_from_string(file.getvalue())
+    assert_computes(proto, layer, tensor((2, 50, 5, 6)))
 
 
 @pytest.mark.parametrize("traced", [False, True])

@@ -1,17 +1,26 @@
-"""The operator and its gradient, composed of PyTorch's own operations.
+"""The operator and its gradient, composed of PyTorch's own operations in the portable form.
 
 These serve what the kernels cannot: other types and devices, higher derivatives, and ONNX export.
-So they use only operations that every ONNX runtime has, and that keep a NaN in its own windows.
 Tensors are (N, C, ...) across channels, and (N, C, H, W) for the other regions.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from service.kernels import portable
 from service.spec.parameters import Parameters
+
+_OPERATIONS = {
+    "Add": torch.add,
+    "Mul": torch.mul,
+    "Div": torch.div,
+    "Sqrt": torch.sqrt,
+    "Pow": torch.pow,
+}
 
 
 def compute(tensors: Sequence[Tensor], parameters: Parameters) -> Tensor:
@@ -20,45 +29,36 @@ def compute(tensors: Sequence[Tensor], parameters: Parameters) -> Tensor:
         return tensors[1].clone()
     # The 16-bit types are computed in float32, as in the kernels.
     wide = [it.float() if it.dtype in (torch.float16, torch.bfloat16) else it for it in tensors]
-    behind, ahead = parameters.reach
-    x, sums = wide[0], _region_sum(wide[0] * wide[0], parameters, behind, ahead)
-    denominator = sums * (parameters.alpha / parameters.local_size) + parameters.bias
-    result = wide[-1] / _power(denominator, parameters.beta)
+    x, builder = wide[0], _TensorBuilder(wide[0])
+    reduced_d = builder.reduced_d(x, parameters)
+    result = builder.divide_by_power(wide[-1], reduced_d, parameters)
     if len(tensors) == 2:
-        # Mirrored: the sum is over the windows that hold an element.
-        terms = _region_sum(result * x / denominator, parameters, ahead, behind)
-        result = result - 2 * parameters.alpha * parameters.beta / parameters.local_size * x * terms
+        size, alpha, beta, _ = parameters[:4]
+        behind, ahead = parameters.reach
+        # The sum is over the windows that hold an element, so its own window is mirrored.
+        terms = builder.region_sums(result * x / reduced_d, parameters, ahead, behind)
+        result = result - 2 * alpha * beta / size / portable.reduction(parameters) * x * terms
     return result.to(tensors[0].dtype)
 
 
-def _power(base: Tensor, exponent: float) -> Tensor:
-    """The usual exponents need only square roots, which take half the time of a power."""
-    if exponent in (0.5, 0.75):
-        root = base.sqrt()
-        return root if exponent == 0.5 else root * root.sqrt()
-    return base if exponent == 1 else base**exponent
+class _TensorBuilder(portable.Builder):
+    def __init__(self, x: Tensor) -> None:
+        # A size that is being traced is not an int, and may change.
+        super().__init__([size if type(size) is int else None for size in x.shape])
+        self._x = x
 
+    def apply(self, op_type: str, *inputs: Any) -> Tensor:
+        return _OPERATIONS[op_type](*inputs)
 
-def _region_sum(values: Tensor, parameters: Parameters, behind: int, ahead: int) -> Tensor:
-    for axis in parameters.windowed_axes:
-        length, before, after = values.shape[axis], behind, ahead
-        if isinstance(length, int):  # a length that is being traced may change
-            before, after = (min(reach, max(length - 1, 0)) for reach in (behind, ahead))
-        if before or after:
-            padding = (0, 0) * (values.dim() - 1 - axis) + (before, after)
-            values = _window_sums(functional.pad(values, padding), axis, before + after + 1)
-    return values
+    def number(self, value: float) -> Any:
+        # The dynamo exporter drops a step whose scalar is only close to 0 or 1, such as adding a
+        # Bias of 1e-8. It does not take a tensor for a scalar.
+        if min(abs(value), abs(value - 1)) < 1e-4 and value not in (0, 1):
+            return self._x.new_full([1] * self._x.dim(), value)
+        return value
 
+    def pad(self, x: Tensor, axis: int, front: int, back: int) -> Tensor:
+        return functional.pad(x, (0, 0) * (x.dim() - 1 - axis) + (front, back))
 
-def _window_sums(padded: Tensor, axis: int, window: int) -> Tensor:
-    """The sum of each `window` neighbours, from the sums of half as many."""
-    if window == 1:
-        return padded
-
-    def cut(values: Tensor, start: int | None, stop: int | None) -> Tensor:
-        return values[(*[slice(None)] * axis, slice(start, stop))]
-
-    half, odd = window // 2, window % 2
-    halves = _window_sums(padded, axis, half)
-    sums = cut(halves, None, -half - odd) + cut(halves, half, -1 if odd else None)
-    return sums + cut(padded, window - 1, None) if odd else sums
+    def trim(self, x: Tensor, axis: int, front: int, back: int) -> Tensor:
+        return x[(*[slice(None)] * axis, slice(front, -back or None))]

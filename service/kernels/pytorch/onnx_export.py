@@ -1,62 +1,64 @@
-"""Lets PyTorch's two ONNX exporters write the operator as plain ONNX operators.
+"""Lets PyTorch's two ONNX exporters write the operator in the portable form.
 
 The `LRN` node is avoided, since ONNX Runtime and OpenVINO both compute it wrongly in places.
-While an exporter traces a model, it sees `composite`. Only a model that `torch.jit.trace` recorded
-earlier still holds our operator, and that is translated here.
+The dynamo exporter traces `composite`. The older exporter records our operator, which is translated
+here: from `composite` it would compute Pad's sizes with nodes, and some runtimes refuse that.
 """
 
-from functools import reduce
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.onnx
 
+from service.kernels import portable
 from service.spec.parameters import Parameters
-
-
-def is_running() -> bool:
-    # The last test is slow, so the cheap ones go first.
-    tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return bool(tracing and torch.onnx.is_in_onnx_export())
-
-
-def _translate(graph: Any, x: Any, *constants: Any) -> Any:
-    """Square, pad, add shifted slices, and divide."""
-    nodes = [each.node() for each in constants]
-    scalars = (n.s("value") if n.kindOf("value") == "s" else n.t("value").item() for n in nodes)
-    parameters = Parameters(*scalars)
-    rank, dtype = x.type().dim(), x.type().dtype()
-    if rank is None or dtype is None:
-        raise NotImplementedError("the trace hides an LRN's rank or type; export the model itself")
-    wide_type = torch.promote_types(dtype, torch.float32)
-
-    def constant(value: Any, dtype: torch.dtype = wide_type) -> Any:
-        return graph.op("Constant", value_t=torch.tensor(value, dtype=dtype))
-
-    def with_integers(name: str, since: int, source: Any, **lists: list[int]) -> Any:
-        """These were attributes before the opset `since`, and are inputs from then on."""
-        if graph.opset < since:
-            return graph.op(name, source, **{f"{key}_i": each for key, each in lists.items()})
-        return graph.op(name, source, *(constant(each, torch.int64) for each in lists.values()))
-
-    wide = x if dtype == wide_type else graph.op("Cast", x, to_i=_ONNX_TYPES[wide_type])
-    sums = graph.op("Mul", wide, wide)
-    for axis in parameters.windowed_axes:
-        length = x.type().varyingSizes()[axis] or parameters.local_size
-        pads = [0] * (2 * rank)
-        pads[axis], pads[rank + axis] = (min(reach, length - 1) for reach in parameters.reach)
-        padded, halo = with_integers("Pad", 11, sums, pads=pads), sum(pads)
-        shifted = (
-            with_integers("Slice", 10, padded, starts=[at], ends=[at - halo or 2**62], axes=[axis])
-            for at in range(halo + 1)
-        )
-        sums = reduce(lambda total, each: graph.op("Add", total, each), shifted)
-    scaled = graph.op("Mul", sums, constant(parameters.alpha / parameters.local_size))
-    denominator = graph.op("Add", scaled, constant(parameters.bias))
-    y = graph.op("Div", wide, graph.op("Pow", denominator, constant(parameters.beta)))
-    return y if dtype == wide_type else graph.op("Cast", y, to_i=_ONNX_TYPES[dtype])
-
 
 _ONNX_TYPES = {torch.float32: 1, torch.float16: 10, torch.bfloat16: 16}
 
-torch.onnx.register_custom_op_symbolic("lrn_service::lrn", _translate, 9)
+
+def needs_composite(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether an exporter is tracing this call, and has no translation for its operator."""
+    # The last test is slow, so the cheap ones go first.
+    untranslated = torch.compiler.is_compiling() or (torch.jit.is_tracing() and len(tensors) == 2)
+    return bool(untranslated and torch.onnx.is_in_onnx_export())
+
+
+def _translate(graph: Any, x: Any, *constants: Any) -> Any:
+    nodes = [each.node() for each in constants]
+    scalars = (n.s("value") if n.kindOf("value") == "s" else n.t("value").item() for n in nodes)
+    parameters = Parameters(*scalars)
+    sizes, dtype = x.type().varyingSizes(), x.type().dtype()
+    if sizes is None or dtype is None:
+        raise NotImplementedError("the trace hides an LRN's rank or type; export the model itself")
+    # The exporter may give the example's height and width as if they were fixed.
+    sizes[2:] = [None] * len(sizes[2:])
+    wide_type = torch.promote_types(dtype, torch.float32)
+    builder = _GraphBuilder(graph, sizes, wide_type)
+    if dtype == wide_type:
+        return builder.lrn(x, parameters)
+    y = builder.lrn(builder.apply("Cast", x, to=_ONNX_TYPES[wide_type]), parameters)
+    return builder.apply("Cast", y, to=_ONNX_TYPES[dtype])
+
+
+class _GraphBuilder(portable.OnnxBuilder):
+    def __init__(self, graph: Any, sizes: Sequence[int | None], dtype: torch.dtype) -> None:
+        super().__init__(sizes, graph.opset)
+        self._graph, self._dtype = graph, dtype
+
+    def apply(self, op_type: str, *inputs: Any, **attributes: Any) -> Any:
+        # The exporter reads an attribute's type from the end of its name.
+        typed = {
+            name + ("_s" if isinstance(value, str) else "_i"): value
+            for name, value in attributes.items()
+        }
+        return self._graph.op(op_type, *inputs, **typed)
+
+    def number(self, value: float) -> Any:
+        return self._graph.op("Constant", value_t=torch.tensor(value, dtype=self._dtype))
+
+    def integers(self, *values: int) -> Any:
+        return self._graph.op("Constant", value_t=torch.tensor(values, dtype=torch.int64))
+
+
+torch.onnx.register_custom_op_symbolic("lrn_service::lrn", _translate, 7)

@@ -44,7 +44,7 @@ def call(tensors: Sequence[Tensor], parameters: Parameters, backend: str = "auto
     """
     gradient = len(tensors) == 2
     if direct.is_intercepted(tensors) or has_torch_function(tensors) or internals.profiler_is_on():
-        if any(is_foreign(each) for each in tensors) or onnx_export.is_running():
+        if any(is_foreign(each) for each in tensors) or onnx_export.needs_composite(tensors):
             return composite.compute(tensors, parameters)
         return (lrn_backward if gradient else lrn)(*tensors, *parameters)
     if needs_gradient(tensors):
@@ -173,7 +173,7 @@ def _autograd(operator: Any, function: Any, *arguments: Any) -> Tensor:
         or internals.transform_is_on()
         or any(map(internals.has_tangent, tensors))
         # A program that was exported earlier is being converted.
-        or (type(tensors[0]) is not Tensor and onnx_export.is_running())
+        or (type(tensors[0]) is not Tensor and onnx_export.needs_composite(tensors))
     ):
         return composite.compute(tensors, parameters)
     if needs_gradient(tensors):
