@@ -17,12 +17,12 @@ from service.version import __version__
 _COMMANDS = ("serve", "run", "check", "rewrite", "compare", "identify", "vectors")
 _EXIT_CODES = (
     "exit codes: 0 success, 1 the input was refused or the work failed, 2 wrong usage, "
-    "3 compare found a mismatch or identify found nothing that fits, "
-    "4 compare or identify found that the data cannot tell"
+    "3 compare found a mismatch, identify found nothing that fits, or rewrite left an LRN or "
+    "failed its verification, 4 the data cannot tell, or rewrite could not verify the model"
 )
 # The extra that installs each optional package.
 _EXTRAS = {"torch": "torch"} | dict.fromkeys(
-    ["google", "matplotlib", "onnx", "onnx_ir", "safetensors"], "tools"
+    ["google", "matplotlib", "onnx", "onnx_ir", "onnxruntime", "safetensors"], "tools"
 )
 
 

@@ -4,15 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import rapidjson
 
 from service import presets
-from service.analysis.models import Layer, distinct_names
-from service.cli.files import check_limit, mapped, parsing
+from service.analysis.models import Layer, OtherFormatError, distinct_names
+from service.cli.model_files import FORMATS, Format, explaining_formats, read_layers
 from service.cli.terminal import enumeration
 from service.errors import InvalidDescriptorError, LimitExceededError, LrnError, safe_repr
 from service.spec import jsontext
@@ -23,12 +22,12 @@ from service.spec.parameters import UINT_MAX, checked, from_arguments, scalar_fi
 
 # DxDispatch model files may hold their tensors' values.
 _MAX_JSON_BYTES = 256 << 20
-# By suffix: the name of the preset and of the reader's module, and the largest file.
-_MODEL_FORMATS = {".onnx": ("onnx", 2 << 30), ".prototxt": ("caffe", 4 << 20)}
-_MODEL_FORMATS[".pt"] = _MODEL_FORMATS[".prototxt"]
+# JSON may have any name. Under these, a file that is not JSON was meant to be.
+_JSON_SUFFIXES = (".json", ".jsonc", ".txt", "")
 # What `lrn check` prints beside a layer's descriptor.
 _LAYER_FIELDS = ("input", "output", "model_data_type", "known_sizes")
 _MAX_NAMES_LISTED = 100
+_FORMATS_READ = "descriptors in JSON, ONNX models named .onnx, and Caffe's text named .prototxt"
 
 T = TypeVar("T")
 
@@ -47,8 +46,11 @@ def read_operators(path: Path, only: str | None) -> tuple[str | None, dict[str, 
 
     The section is "dispatchables" or "layers", or None for a file that is one descriptor.
     """
-    is_model = path.suffix.lower() in _MODEL_FORMATS
-    document = {"layers": _model_layers(path)} if is_model else _read_json(path)
+    with explaining_formats(path, _FORMATS_READ):
+        if model_format := FORMATS.get(path.suffix.lower()):
+            document = {"layers": _model_layers(path, model_format, only)}
+        else:
+            document = _read_json(path)
     for section in ("dispatchables", "layers"):
         if (entries := _field(document, section)) is not None:
             break
@@ -79,7 +81,7 @@ def chosen(path: Path, by_name: dict[str, T], only: str | None) -> dict[str, T]:
     if only is None:
         return by_name
     if only not in by_name:
-        known = f"one of {_listed(by_name)}" if by_name else "a layer: the model has no LRN"
+        known = f"one of {_listed(by_name)}" if by_name else "a layer: no LRN was found"
         raise InvalidDescriptorError(f"{path}: {safe_repr(only)} is not {known}")
     return {only: by_name[only]}
 
@@ -104,19 +106,18 @@ def naming(place: object) -> Iterator[None]:
 def _read_json(path: Path) -> Any:
     with path.open("rb") as file:  # it may be a pipe, whose size is not known
         data = file.read(_MAX_JSON_BYTES + 1)
-    if len(data) > _MAX_JSON_BYTES:
-        raise LimitExceededError(f"{path}: expected at most {_MAX_JSON_BYTES} bytes of JSON")
     try:
+        if len(data) > _MAX_JSON_BYTES:
+            raise LimitExceededError(f"{path}: expected at most {_MAX_JSON_BYTES} bytes of JSON")
         # Only LF ends a comment in RapidJSON, or counts as a line in an error message.
         text = re.sub(r"\r\n?", "\n", jsontext.decode_text(data, str(path)))
         return jsontext.parse_text(text, str(path), _loads_with_comments)
     except InvalidDescriptorError as error:  # a repeated key
         raise InvalidDescriptorError(f"{path}: {error.detail}") from None
-    except LrnError as error:
-        if path.suffix.lower() in (".json", ""):
+    except LrnError:
+        if path.suffix.lower() in _JSON_SUFFIXES:
             raise
-        advice = "a model's name must end in .onnx or .prototxt"
-        raise type(error)(f"{error.detail}; {advice}") from None
+        raise OtherFormatError(f"{path}: it is not JSON") from None
 
 
 class _PairsDecoder(rapidjson.Decoder):
@@ -179,38 +180,24 @@ def _layer(entry: dict[str, Any]) -> Operator:
     return Operator(descriptor, details, sized=False, channels=channels)
 
 
-@contextmanager
-def reading_model(path: Path, suffix: str = ".onnx") -> Iterator[None]:
-    """Check a model's file before the block reads it, and turn a parser's error into one line."""
-    framework, limit = _MODEL_FORMATS[suffix]
-    if mapped(path).head(4).startswith((b"PK\x03\x04", b"\x80")):  # a zip archive, or a pickle
+def _model_layers(path: Path, model_format: Format, only: str | None) -> dict[str, Any]:
+    """The model's layers, as `lrn check` prints them."""
+    found = read_layers(path, model_format)
+    layers = dict(zip(distinct_names([each.name for each in found]), found, strict=True))
+    layers = chosen(path, layers, only)
+    if all(each.flaw for each in layers.values()):
+        reasons = [
+            f"; {safe_repr(name, 200)} looks like one, but {each.flaw}"
+            for name, each in layers.items()
+        ]
         raise InvalidDescriptorError(
-            f"{path}: expected an ONNX or Caffe model, found an archive or a pickle; "
-            "export a PyTorch model to ONNX first"
+            f"{path}: no LRN was found{''.join(reasons[:_MAX_NAMES_LISTED])}"
         )
-    check_limit(path, path.stat().st_size, limit)
-    with parsing(path, "a .onnx model" if framework == "onnx" else "a Caffe model"):
-        yield
-
-
-def weights_files(model: Path) -> list[Path]:
-    """The other files that hold a model's weights. Only an ONNX model names them."""
-    if model.suffix.lower() != ".onnx":
-        return []
-    from service.analysis.models import graphs, weights
-
-    with reading_model(model):
-        return list(weights.Weights(graphs.load(model), model).files)
-
-
-def _model_layers(path: Path) -> dict[str, Any]:
-    framework, _ = _MODEL_FORMATS[suffix := path.suffix.lower()]
-    with reading_model(path, suffix):
-        layers = list(import_module(f"service.analysis.models.{framework}").layers(path))
-    entries: dict[str, Any] = {}
-    for name, layer in zip(distinct_names([each.name for each in layers]), layers, strict=True):
-        with naming(f"{path}: layer {safe_repr(name)}"):
-            entries[name] = _entry(framework, layer)
+    entries = {}
+    for name, layer in layers.items():
+        if not layer.flaw:
+            with naming(f"{path}: layer {safe_repr(name)}"):
+                entries[name] = _entry(model_format.framework, layer)
     return entries
 
 

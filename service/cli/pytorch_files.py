@@ -1,21 +1,17 @@
 """Loads what `torch.save` wrote, as weights only, and names the tensors in it."""
 
-import faulthandler
-import multiprocessing
-import os
 import pickle
 import reprlib
-import sys
 import zipfile
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from service.cli.files import parsing
-from service.errors import InvalidTensorError, LimitExceededError, LrnError
+from service.cli.bounded import Limits, read_bounded
+from service.errors import InvalidTensorError, LimitExceededError
 
 # A container may hold another many times over, or itself, so a tiny file can have endless names.
 _MAX_NAME_CHARACTERS = 20_000_000
@@ -27,7 +23,10 @@ _BASE_BYTES = 512 << 20
 
 def named_tensors(path: Path, unpacked_bytes: int) -> Iterator[tuple[str, Any]]:
     """Yield each tensor with its keys joined by dots, in the file's order."""
-    _check_cost(path, unpacked_bytes)
+    # Even as weights only, a pickle can ask for endless work, so a child process tries it first.
+    seconds = _BASE_SECONDS + path.stat().st_size // 1_000_000
+    limits = Limits(seconds, _BASE_BYTES + 4 * unpacked_bytes, "; save the tensor by itself")
+    read_bounded(path, f"a {path.suffix} file", limits, partial(_trial_load, path))
     document = _load(path)
     pending, characters = [("", document)], 0
     entries: dict[int, list[tuple[Any, Any]]] = {}  # by id, so that no container is scanned twice
@@ -49,55 +48,9 @@ def named_tensors(path: Path, unpacked_bytes: int) -> Iterator[tuple[str, Any]]:
                     )
 
 
-def _check_cost(path: Path, unpacked_bytes: int) -> None:
-    """Load the file once in a child process with limits, and refuse it if that fails.
-
-    Even as weights only, a few bytes of pickle can ask for endless hashing or gigabytes of zeros.
-    There are too many ways to list, and only ending its process interrupts them.
-    """
-    seconds = _BASE_SECONDS + path.stat().st_size // 1_000_000
-    memory = _BASE_BYTES + 4 * unpacked_bytes
-    # A fork saves importing PyTorch again.
-    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_trial_load, args=(path, seconds, memory, sender))
-    with receiver, sender:
-        child.start()
-        try:
-            sender.close()
-            if problem := receiver.recv():
-                raise InvalidTensorError(problem)
-        except EOFError:
-            raise LimitExceededError(
-                f"{path}: it cannot be loaded within {seconds} s and {memory >> 20} MiB, the "
-                "limits for a file of its size; save the tensor by itself"
-            ) from None
-        finally:
-            child.kill()
-            child.join()
-
-
-def _trial_load(path: Path, seconds: int, memory: int, sender: Connection) -> None:
-    """Send why the file cannot be loaded, or None. At a limit, exit and send nothing."""
-    try:
-        faulthandler.disable()
-        # This timer needs no GIL, and still works if the parent is killed.
-        faulthandler.dump_traceback_later(seconds, exit=True, file=os.open(os.devnull, os.O_WRONLY))
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-        if sys.platform == "linux":
-            import resource
-
-            used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-            if soft == resource.RLIM_INFINITY or soft > used + memory:
-                resource.setrlimit(resource.RLIMIT_DATA, (used + memory, hard))
-        with parsing(path, f"a {path.suffix} file"):
-            _load(path)
-        sender.send(None)
-    except LrnError as error:
-        sender.send(error.detail)
-    finally:
-        os._exit(0)  # without a traceback for MemoryError or Ctrl-C
+def _trial_load(path: Path) -> None:
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    _load(path)
 
 
 def _load(path: Path) -> Any:

@@ -9,7 +9,8 @@ import shutil
 import tempfile
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -33,6 +34,8 @@ _MAX_UNPACKED_BYTES = 2 << 30
 _NAMES_SHOWN = 20
 # The types that are read, by their names in .safetensors and in NumPy.
 _TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
+# The other types that a whole model may take as its input.
+_INPUT_TYPES = {"I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
 _QUANTIZED_TYPE = re.compile(r"(q?u?int|[IU])(4|8|16)")
 
 
@@ -87,6 +90,24 @@ def read_tensor(
     if like is not None and array.shape == (like.size,):
         array = array.reshape(like.shape)
     return Tensor(argument, array)
+
+
+def read_named(argument: str, names: Sequence[str]) -> dict[str, Array]:
+    """Read an array of any type for each name. For one name, any single tensor will do."""
+    path, member = _split(argument)
+    memory, reader = mapped(path), READERS.get(path.suffix.lower())
+    if len(names) > 1 and (member is not None or not reader):
+        raise InvalidTensorError(
+            f"{argument}: expected a file such as .npz, with a tensor for each of "
+            f"{enumeration([safe_repr(name) for name in names], _NAMES_SHOWN)}"
+        )
+    if not reader:
+        return {name: _npy(argument, memory) for name in names}
+    with parsing(path, f"a {path.suffix} file"):
+        if len(names) == 1 and member is None:
+            with suppress(InvalidTensorError):  # there are several, so its name must choose
+                return {names[0]: reader(path, None)}
+        return {name: reader(path, member or name) for name in names}
 
 
 def file_of(argument: str) -> Path:
@@ -203,7 +224,8 @@ def _pytorch(path: Path, member: str | None) -> Array:
     from service.cli.pytorch_files import named_tensors  # it imports PyTorch
 
     tensor = _choose(path, named_tensors(path, size), member).detach()
-    _check_type(path, str(tensor.dtype).removeprefix("torch."))
+    if (type_name := str(tensor.dtype).removeprefix("torch.")) not in _INPUT_TYPES.values():
+        _check_type(path, type_name)
     _check_size(path, tensor.numel() * tensor.element_size())  # a view may exceed its storage
     return host_view(str(path), tensor)
 
@@ -217,8 +239,9 @@ def _safetensors(path: Path, member: str | None) -> Array:
     memory = mapped(path)
     start = 8 + int.from_bytes(memory.head(8), "little")
     entry = json.loads(memory.head(start)[8:])[name]
-    type_name = _TYPES.get(entry["dtype"], entry["dtype"])
-    _check_type(path, type_name)
+    type_name = (_TYPES | _INPUT_TYPES).get(entry["dtype"], entry["dtype"])
+    if entry["dtype"] not in _INPUT_TYPES:
+        _check_type(path, type_name)
     dtype = DataType.BFLOAT16.dtype if type_name == "bfloat16" else type_name
     return np.ndarray(entry["shape"], dtype, memory, start + entry["data_offsets"][0])
 

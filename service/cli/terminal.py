@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
-from service.spec.parameters import scalar
+from service.spec.parameters import finite_float32, scalar
 
 
 class UsageError(Exception):
@@ -26,6 +26,12 @@ def argparse_type(rule: Callable[[Any], Any]) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return convert
+
+
+def not_negative(value: Any) -> float:
+    if (number := finite_float32(value)) < 0:
+        raise ValueError(f"expected at least 0, found {number}")
+    return number
 
 
 def enumeration(items: Sequence[str], most: int) -> str:

@@ -14,7 +14,8 @@ import numpy as np
 from service import kernels, presets
 from service.analysis import blocks, file_arrays
 from service.analysis.progress import with_bar
-from service.cli.descriptor_files import Operator, read_operator, weights_files
+from service.cli.descriptor_files import Operator, read_operator
+from service.cli.model_files import weights_files
 from service.cli.outputs import check_output
 from service.cli.tensor_files import READERS, Tensor, file_of, is_raw, read_tensor
 from service.cli.terminal import UsageError, argparse_type

@@ -46,7 +46,7 @@ def constant(name, value):
 def listed(cli, path="m.onnx"):
     """Each layer's LocalSize, Alpha, Beta and Bias."""
     code, printed = cli(f"check {path}")
-    assert code == 0 or "no layer is" in printed, printed
+    assert code == 0 or "no LRN was found" in printed, printed
     layers = json.loads(printed)["layers"].values() if code == 0 else []
     return [tuple(map(e["descriptor"].get, ("LocalSize", "Alpha", "Beta", "Bias"))) for e in layers]
 
@@ -68,9 +68,18 @@ SPELLINGS = {
     "divided": {"Mul (mean, alpha)": "Div (mean, k)"},
     "computed constant": {"d = Add (scaled, k)": "c = Reciprocal (alpha)  d = Sum (c, scaled)"},
     "dynamic batch": {"float[2,": "float[n,", "{2, 1, 8, 3, -1}": "{-1, 1, 8, 3, 4}"},
-    "unknown rank": {
-        "float[2, 8, 3, 4]": "float[]",
-        "Reshape (squares, shape)": "Unsqueeze (squares, one)",
+    "scaled first": {
+        "squares = Mul (x, x)": constant("c", 0.5) + "s = Mul (c, x)  squares = Mul (s, s)",
+        "Mul (mean, alpha)": "Mul (mean, k)",
+    },
+    "padded with a constant": {
+        "padded = Pad (view, pads)": "padded = Concat <axis = 2> (zeros, view, zeros)",
+        "int64[1] one": f"float[2, 1, 2, 3, 4] zeros = {{{', '.join('0' * 48)}}}, int64[1] one",
+    },
+    "padded with computed zeros": {
+        "padded = Pad (view, pads)": """zeros = ConstantOfShape (sizes)
+            padded = Concat <axis = 2> (zeros, view, zeros)""",
+        "int64[1] one": "int64[5] sizes = {2, 1, 2, 3, 4}, int64[1] one",
     },
 }
 
@@ -86,7 +95,57 @@ def test_spellings_of_one_layer(cli, spelling):
     assert "beta" not in {each.name for each in onnx.load("out.onnx").graph.initializer}
 
 
+def test_a_chain_of_unknown_rank_gets_no_node(cli):
+    changed({"[2, 8, 3, 4]": "[]", "Reshape (squares, shape)": "Unsqueeze (squares, one)"})
+    assert listed(cli) == [(5, 0.5, 0.75, 2)]
+    assert "four axes" in rewritten(cli, "--to lrn")["y"]
+    assert rewritten(cli) == {"y": None}
+    oracle.check(in_reference("out.onnx", x=X), X, 5, alpha=0.5, bias=2)
+
+
+def within_a_channel(size, pads):
+    return {
+        "view = Reshape (squares, shape)": "",
+        "padded = Pad (view, pads)": "",
+        POOL: f"[{size}, {size}], pads = {pads}, count_include_pad = 1> (squares)",
+        "Squeeze (pool, one)": "Identity (pool)",
+    }
+
+
+@pytest.mark.parametrize(
+    ("size", "pads", "even_window"),
+    [(3, [1, 1, 1, 1], "AHEAD"), (2, [0, 0, 1, 1], "AHEAD"), (2, [1, 1, 0, 0], "BEHIND")],
+)
+def test_a_pool_within_a_channel_goes_to_run_and_is_left(cli, size, pads, even_window):
+    model = changed(within_a_channel(size, pads))
+    np.save("x.npy", X)
+    assert cli("run x.npy -o y.npy --descriptor m.onnx --backend numpy") == (0, "")
+    options = {"alpha": 0.5 / size, "bias": 2, "cross_channel": False, "even_window": even_window}
+    for y in (np.load("y.npy"), in_onnxruntime("m.onnx", x=X)):
+        oracle.check(y, X, size, **options)
+    assert cli("rewrite m.onnx -o out.onnx")[0] == 3
+    assert onnx.load("out.onnx") == model
+
+
+# Both slices take the last 8 of 32 columns. A trial on a narrower tensor would lose nothing.
+CROP = {
+    "[2, 8, 3, 4]": "[2, 8, 3, 32]",
+    "int64[1] one": "int64[1] start = {-8}, int64[1] end = {99}, int64[1] w = {3}, int64[1] one",
+    "y = Div (x, power)": """a = Slice (x, start, end, w)  b = Slice (power, start, end, w)
+        y = Div (a, b)""",
+}
 LOOK_ALIKES = {
+    "cropped": (CROP, "crops its input"),
+    "oblong pool": (
+        within_a_channel(3, [1, 1, 1, 1])
+        | {"[3, 3], pads = [1, 1, 1, 1]": "[3, 5], pads = [1, 2, 1, 2]"},
+        "across channels",
+    ),
+    "padded with ones": (
+        SPELLINGS["padded with computed zeros"]
+        | {"ConstantOfShape (": "ConstantOfShape <value = float[1] {1}> ("},
+        "other than zero",
+    ),
     "rows": ({PADS: "0, 0, 0, 2, 0, 0, 0, 0, 2, 0", "[5, 1, 1]": "[1, 5, 1]"}, "across channels"),
     "lopsided": ({PADS: "0, 0, 3, 0, 0, 0, 0, 1, 0, 0"}, "across channels"),
     "reflected": ({"Pad (": 'Pad <mode = "reflect"> ('}, "across channels"),
@@ -111,8 +170,8 @@ LOOK_ALIKES = {
         {"power = Pow (d,": constant("c", 1e30) + "e = Min (d, c)  power = Pow (e,"},
         "clamps",
     ),
-    "overridable bias": ({"4] x)": "4] x, float k)"}, "single constant"),
-    "overridable pads": ({"4] x)": "4] x, int64[10] pads)"}, "depends on more"),
+    "overridable bias": ({"4] x)": "4] x, float k)"}, "could override"),
+    "overridable pads": ({"4] x)": "4] x, int64[10] pads)"}, "could override"),
     "per channel": (
         {"float k = {2}": "float[8, 1, 1] k = {2, 2, 2, 2, 2, 2, 2, 2.000001}"},
         "single constant",
@@ -142,8 +201,10 @@ LOOK_ALIKES = {
 def test_a_look_alike_is_left_alone(cli, name):
     changes, words = LOOK_ALIKES[name]
     model = changed(changes)
-    assert listed(cli) == []
-    assert words in rewritten(cli)["y"]
+    code, printed = cli("check m.onnx")
+    assert (code, "no LRN was found" in printed, words in printed) == (1, True, True), printed
+    code, printed = cli("rewrite m.onnx -o out.onnx")
+    assert (code, words in printed) == (0, True), printed
     assert onnx.load("out.onnx") == model
 
 
@@ -207,7 +268,7 @@ def test_pytorchs_even_window_goes_to_run_and_has_no_node(cli):
     changed({PADS: "0, 0, 2, 0, 0, 0, 0, 1, 0, 0", "[5, 1, 1]": "[4, 1, 1]"})
     np.save("x.npy", X)
     assert cli("run x.npy -o y.npy --descriptor m.onnx --backend numpy") == (0, "")
-    assert "extra element behind" in rewritten(cli, "--to lrn")["y"]
+    assert "even size" in rewritten(cli, "--to lrn")["y"]
     assert rewritten(cli) == {"y": None}
     for y in (np.load("y.npy"), in_reference("out.onnx", x=X)):
         oracle.check(y, X, 4, alpha=0.5, bias=2, even_window="BEHIND")
@@ -223,6 +284,9 @@ def test_files_as_real_tools_write_them(cli, path, flags):
     if path.stem == "ort_qdq_chain":
         assert (reason, onnx.load("out.onnx")) == ("it is quantized inside", model)
         return
+    if flags and "k0" in path.stem:
+        assert ("bias below" in reason, onnx.load("out.onnx")) == (True, model)
+        return
     assert reason in (None, flags and "it is an LRN node already")
     assert "AveragePool" not in operators("out.onnx")
     assert operators("out.onnx").count("LRN") == bool(flags)
@@ -235,11 +299,35 @@ def test_files_as_real_tools_write_them(cli, path, flags):
     np.testing.assert_allclose(*results, rtol=1e-4, atol=2e-3 if "fp16" in path.stem else 1e-6)
 
 
+@pytest.mark.skipif(not MODELS.is_dir(), reason="needs ../shared/models")
+@pytest.mark.parametrize(
+    ("name", "layers", "code", "words"),
+    [
+        ("hand_concat_zeros", [(5, 0.05, 0.75, 2)], 0, "rewritten"),
+        ("hand_within_channel", [(5, 0.002, 0.75, 1)], 3, "within a channel"),
+        ("ort_blocked_node", [(5, 0.01, 0.75, 1.5)], 3, "before a runtime optimises it"),
+        ("torch_initializers_as_inputs", [], 0, "a caller could override them"),
+    ],
+)
+def test_files_that_are_easily_misread(cli, name, layers, code, words):
+    Path("m.onnx").write_bytes((MODELS / "missed" / f"{name}.onnx").read_bytes())
+    assert listed(cli) == layers
+    result = cli("rewrite m.onnx -o out.onnx --verify")
+    assert (result[0], words in result[1]) == (code, True), result
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("dynamo", "rank", "dynamic"),
-    [(False, 3, True), (False, 4, False), (False, 5, True), (True, 4, True), (True, 5, False)],
+    [
+        (False, 3, True),
+        (False, 4, False),
+        (False, 4, True),
+        (False, 5, True),
+        (True, 4, True),
+        (True, 5, False),
+    ],
 )
 def test_pytorchs_exports_and_their_optimised_forms(cli, capsys, dynamo, rank, dynamic):
     torch = pytest.importorskip("torch")
@@ -263,4 +351,4 @@ def test_pytorchs_exports_and_their_optimised_forms(cli, capsys, dynamo, rank, d
         y = in_onnxruntime("out.onnx", x=x.numpy())
         np.testing.assert_allclose(y, model(x).detach(), rtol=1e-4, atol=1e-6)
         rewritten(cli, "--to lrn", path)
-        assert operators("out.onnx").count("LRN") == 2
+        assert operators("out.onnx").count("LRN") == (2 if rank == 4 else 0)

@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -198,11 +199,13 @@ def test_functions_that_expand_without_bound_are_refused(cli, calls, words):
 
 
 @pytest.mark.slow
-def test_a_large_constant_in_a_function_counts_for_each_call(cli):
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is limited only on Linux")
+def test_the_time_and_memory_for_a_model_grow_with_its_size(cli):
     model = save_calls(1100, 1, 1)
     model.functions[0].doc_string = " " * (1 << 20)
     onnx.save(model, "m.onnx")
-    assert "more than 1073741824 bytes" in cli("check m.onnx")[1]
+    seconds = 20 + Path("m.onnx").stat().st_size // 1000
+    assert f"within {seconds} s and {1024 + 8} MiB" in cli("check m.onnx")[1]
 
 
 @pytest.mark.parametrize(
@@ -233,7 +236,7 @@ def test_a_damaged_name_gets_one_line(cli):
     save("main (float[1, 3, 9, 9] x) => (y) { [norm] y = LRN <size = 3> (x) }")
     Path("m.onnx").write_bytes(Path("m.onnx").read_bytes().replace(b"norm", b"n\xffrm"))
     code, printed = cli("check m.onnx")
-    assert (code, "cannot be read as a .onnx model" in printed) == (1, True), printed
+    assert (code, "not UTF-8" in printed) == (1, True), printed
 
 
 def test_external_weights_are_not_opened(cli):
@@ -374,7 +377,7 @@ def test_caffes_own_models(cli, model, sizes, parameters):
             "<\n ir_version: 8\n>\nmain (float x) => (float y) {}",
             "ONNX model as text",
         ),
-        ("m.pt", "PK\x03\x04", "export a PyTorch model to ONNX"),
+        ("m.pt", "PK\x03\x04\0\0", "how to convert a model"),
         ("d.json", '{"a": {"b": 1, /**/ "b": 2}}', "'b': given twice"),
         ("d.json", '// \u20ac\u20ac\r{"a": 1\r  "b": 2}', "line 3 column 3"),
         ("d.json", "{\n'a': 1}", "curly quote in line 2"),
@@ -389,10 +392,9 @@ def test_caffes_own_models(cli, model, sizes, parameters):
         ("m.prototxt", "a {" * 5000, "cannot be read"),
         ("m.prototxt", " " * (5 << 20), "at most"),
         ("m.prototxt", "a: B " * 60_000, "more than 250000 characters"),
-        ("m.prototxt", "base_lr: 0.01", "no layer is"),
-        ("m.onnx", "version 1\noid sha256:0\n", "cannot be read as a .onnx model"),
+        ("m.prototxt", "base_lr: 0.01", "no LRN was found"),
+        ("m.onnx", "version 1\noid sha256:0\n", "damaged or in another format"),
         ("m.onnx", "", "empty"),
-        ("m.caffemodel", "\n\x07AlexNet", "must end in .onnx or .prototxt"),
     ],
     ids=itertools.count(),
 )

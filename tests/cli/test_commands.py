@@ -46,7 +46,7 @@ X = tensor((3, 6, 4, 5))
         ("run x.npy -o y.npy --size 3 --threads 1 --url http://127.0.0.1:1", 2, "cannot join"),
         ("run x.npy -o y.npy --size 3 --threads 1 --backend cuda", 2, "cannot join"),
         ("run x.npy -o y.npy --preset pytorch size=3 size=5", 2, "each argument once"),
-        ("check x.npy", 1, "x.npy: expected UTF-8"),
+        ("check x.npy", 1, "x.npy: it is damaged or in another format"),
         (f"check {DATA}/request.json", 1, "unknown field 'descriptor'"),
         (f"check {DATA}/descriptor.json --layer norm", 1, "needs a model"),
         ("identify x.npy integers.npy", 1, "convert it"),

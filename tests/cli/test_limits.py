@@ -11,6 +11,7 @@ import pytest
 from service.analysis.models import probes
 from tests import oracle
 from tests.cli.test_rewrite import save_layer
+from tests.onnx_models import patches_the_reader
 from tests.samples import tensor
 
 
@@ -54,6 +55,7 @@ def test_identify_takes_an_absolute_tolerance(cli):
     assert [cli(f"{line} --atol {atol}")[0] for atol in (0.0005, 0.002)] == [3, 0]
 
 
+@patches_the_reader
 @pytest.mark.parametrize(
     ("type_name", "bound"), [("float", 1e-5), ("float16", 2**-10), ("bfloat16", 2**-7)]
 )
@@ -62,7 +64,6 @@ def test_rewrite_keeps_a_new_layer_only_within_the_operators_bounds(
     cli, monkeypatch, type_name, bound, factor
 ):
     monkeypatch.setattr(probes, "layer_error", lambda *_: factor * bound)
-    # Each case has an Alpha of its own, since a layer's trial is remembered.
-    save_layer(alpha=factor, declared=f"{type_name}[2, 8, 3, 4]")
+    save_layer(declared=f"{type_name}[2, 8, 3, 4]")
     code, printed = cli("rewrite m.onnx -o out.onnx")
-    assert (code, "y: rewritten" in printed) == (0, factor < 1), printed
+    assert (code, "y: rewritten" in printed) == ((0, True) if factor < 1 else (3, False)), printed

@@ -1,8 +1,11 @@
 """What `lrn rewrite` writes, and what it keeps."""
 
+import itertools
 import json
+import os
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +21,14 @@ from tests import oracle
 from tests.onnx_models import (
     LIGHT,
     function,
+    in_float16,
     in_onnxruntime,
     in_reference,
     operators,
+    patches_the_reader,
     rewritten,
     save,
+    session,
 )
 from tests.samples import tensor
 from tests.servers import ROOT
@@ -66,12 +72,31 @@ def test_the_portable_form_is_within_the_operators_bounds(cli, run, data):
     oracle.check_in_range(y, x, size, **options)
 
 
-@pytest.mark.parametrize("opset", [7, 9, 10, 11, 13, 18, 23])
 @pytest.mark.parametrize(
-    "declared", ["float[2, 8, 3, 4]", "float16[n, c, w]", "double[2, 8, 3, 4]"]
+    "layer",
+    [
+        {"size": 5, "alpha": 1e-4, "bias": 1},  # GoogLeNet
+        {"size": 5, "alpha": 5e-4, "bias": 2},  # AlexNet, as its paper has it
+        {"size": 9, "alpha": 1e-3, "bias": 1},  # TensorFlow's CIFAR-10 tutorial
+        {"size": 3, "alpha": 5e-5, "bias": 1, "beta": 0.6},
+        {"size": 11, "alpha": 5e-3, "bias": 1, "beta": 0.5},
+    ],
 )
+def test_the_portable_form_stays_right_in_float16(cli, layer):
+    save_layer(**layer)
+    rewritten(cli)
+    # Each pixel has its own magnitude, from 0.01 to 10,000.
+    magnitudes = np.geomspace(0.01, 10_000, 48).reshape(2, 1, 4, 6)
+    x = (np.random.default_rng(0).uniform(0.9, 1, (2, 8, 4, 6)) * magnitudes).astype(np.float16)
+    options = dict(layer)
+    expected = oracle.lrn(x, options.pop("size"), **options)
+    np.testing.assert_allclose(in_float16("out.onnx", x), expected, rtol=0.01)
+
+
+@pytest.mark.parametrize("opset", [7, 9, 10, 11, 13, 18, 23])
+@pytest.mark.parametrize("declared", ["float[2, 8, 3, 4]", "float16[n, c, h, w]"])
 def test_both_forms_are_valid_and_lead_back(cli, opset, declared):
-    save_layer(6, declared=declared, opset=opset)
+    save_layer(7, declared=declared, opset=opset)
     listed = cli("check m.onnx")
     assert rewritten(cli) == rewritten(cli, "--to lrn", "out.onnx", "back.onnx") == {"y": None}
     for path in ("out.onnx", "back.onnx"):
@@ -128,27 +153,76 @@ def test_a_bias_that_is_not_whole_becomes_a_factor(cli, dtype, expected):
 
 
 @pytest.mark.parametrize(
-    ("layer", "flags", "words"),
+    ("layer", "flags", "code", "words"),
     [
-        ({"opset": 6}, "", "opset is below 7"),
-        ({"size": 0}, "", "size: expected"),
-        ({"size": 4098, "declared": "float[2, c, 3, 4]"}, "", "fixed number of channels"),
-        ({"declared": "float[8]"}, "", "no channels"),
-        ({"declared": "int32[2, 8, 3, 4]"}, "", "float type"),
-        ({"bias": -1, "alpha": -1}, "", "seeded data"),
-        ({"bias": -0.5}, "--to lrn", "negative bias"),
-        ({}, "--to lrn", "LRN node already"),
+        ({"opset": 6}, "", 3, "opset is below 7; add --opset"),
+        ({"size": 0}, "", 3, "size: expected"),
+        ({"size": 4097, "declared": "float[2, c, 3, 4]"}, "", 3, "fixed number of channels"),
+        ({"declared": "float[8]"}, "", 3, "no channels"),
+        ({"declared": "int32[2, 8, 3, 4]"}, "", 3, "float type"),
+        ({"bias": -1, "alpha": -1}, "", 3, "seeded data"),
+        ({"bias": -0.5}, "--to lrn", 0, "bias below"),
+        ({}, "--to lrn", 0, "LRN node already"),
     ],
 )
-def test_a_layer_that_is_left_gets_its_reason(cli, layer, flags, words):
+def test_a_layer_that_is_left_gets_its_reason(cli, layer, flags, code, words):
     model = save_layer(**layer)
-    code, printed = cli(f"rewrite m.onnx -o out.onnx {flags}")
-    assert (code, printed.startswith("y: left as it is"), words in printed) == (0, True, True), (
-        printed
-    )
+    found, printed = cli(f"rewrite m.onnx -o out.onnx {flags}")
+    assert (found, printed.startswith("y: left as it is")) == (code, True), printed
+    assert words in printed
     assert onnx.load("out.onnx") == model
 
 
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        ({"size": 4}, "even size"),
+        ({"declared": "float[2, 8, 12]"}, "four axes"),
+        ({"declared": "float[2, 8, 3, 2, 2]"}, "four axes"),
+        ({"declared": "double[2, 8, 3, 4]"}, "only in float32 and float16"),
+        ({"declared": "bfloat16[2, 8, 3, 4]"}, "only in float32 and float16"),
+        ({"beta": -0.5}, "positive alpha and beta"),
+        ({"alpha": -0.01}, "positive alpha and beta"),
+        ({"alpha": 1, "bias": 1e-8}, "bias below alpha / size"),
+        ({"alpha": 1, "bias": 0.199}, "bias below alpha / size"),
+    ],
+)
+def test_no_node_is_written_that_a_runtime_would_get_wrong(cli, layer, words):
+    save_layer(**layer)
+    rewritten(cli)
+    code, printed = cli("rewrite out.onnx -o back.onnx --to lrn")
+    assert (code, words in printed) == (3, True), printed
+    assert onnx.load("back.onnx") == onnx.load("out.onnx")
+
+
+def test_a_model_that_release_2_0_rewrote_is_brought_up_to_date(cli):
+    stored = ROOT / "tests/data/onnx/rewritten.onnx"
+    assert rewritten(cli, source=stored) == dict.fromkeys("abcdefg")
+    assert cli("check out.onnx") == cli(f"check {stored}")
+    inputs = {"x": X, "h": X.astype(np.float16), "u": X[:, :, 0]}
+    for old, new in zip(
+        *(session(it).run(None, inputs) for it in (stored, "out.onnx")), strict=True
+    ):
+        np.testing.assert_allclose(new, old, rtol=2**-10 if old.dtype == np.float16 else 1e-5)
+
+
+@pytest.mark.parametrize(("old", "new", "ir_version"), [(6, 13, 3), (9, 13, 4), (17, 11, 8)])
+def test_the_opset_is_converted_first(cli, old, new, ir_version):
+    text = "main (float[2, 8, 3, 4] x) => (float[2, 8, 3, 4] y) { y = LRN <size = 3> (x) }"
+    save(text, old, ir_version=ir_version)
+    assert rewritten(cli, f"--opset {new}") == {"y": None}
+    assert onnx.load("out.onnx").opset_import[0].version == new
+    oracle.check(in_onnxruntime("out.onnx", x=100 * X), 100 * X, 3)
+
+
+def test_a_conversion_that_fails_gives_its_reason_and_no_file(cli):
+    save("main (float[2, 8, 3, 4] x) => (y) { g = Gelu (x)  y = LRN <size = 3> (g) }", 20)
+    code, printed = cli("rewrite m.onnx -o out.onnx --opset 13")
+    assert (code, "opset 13" in printed, "Gelu" in printed) == (1, True, True), printed
+    assert not Path("out.onnx").exists()
+
+
+@patches_the_reader
 def test_a_wrong_form_is_not_written(cli, monkeypatch):
     def wrong(parameters, place):
         return forms.portable(parameters._replace(even_window="BEHIND"), place)
@@ -160,7 +234,7 @@ def test_a_wrong_form_is_not_written(cli, monkeypatch):
 
 def test_a_model_without_lrn_is_still_written(cli):
     model = save("main (float[2] x) => (float[2] y) { y = Relu (x) }")
-    assert cli("rewrite m.onnx -o out.onnx") == (0, "m.onnx has no LRN, and is written unchanged\n")
+    assert cli("rewrite m.onnx -o out.onnx") == (0, "No LRN was found in m.onnx.\n")
     assert onnx.load("out.onnx") == model
     assert rewritten(cli) == {}
 
@@ -217,8 +291,8 @@ NESTED = (
 @pytest.mark.parametrize(
     ("flags", "layers", "functions"),
     [
-        ("", "norm norm#2 norm#3 q w", "outer inner other inner_2 outer_2"),
-        ("--layer norm#3", "norm#3", "outer inner other inner_2 outer_2"),
+        ("", "norm norm#2 norm#3 q w", "outer outer_2 inner inner_2 other"),
+        ("--layer norm#3", "norm#3", "outer outer_2 inner inner_2 other"),
         ("--layer q", "q", "outer inner other"),
     ],
 )
@@ -228,7 +302,7 @@ def test_subgraphs_and_functions(cli, flags, layers, functions):
     result = onnx.load("out.onnx")
     onnx.checker.check_model(result)
     assert [each.name for each in result.functions] == functions.split()
-    assert result.functions[2] == model.functions[2]
+    assert result.functions[-1] == model.functions[-1]
     assert cli("check out.onnx") == cli("check m.onnx")
     assert flags or b"LRN" not in result.SerializeToString()
     for c in (True, False):
@@ -237,8 +311,26 @@ def test_subgraphs_and_functions(cli, flags, layers, functions):
         np.testing.assert_allclose(*results, rtol=1e-4)
 
 
+def test_a_functions_copy_comes_before_its_caller(cli):
+    """`onnx.reference` loads a function only after those that it calls."""
+    save(
+        "main (float[2, 8, 3, 4] x) => (y) { y = local.outer (x) }"
+        + function("inner <n> (i) => (o) { o = LRN <size: int = @n, alpha = 0.5> (i) }")
+        + function("outer (i) => (o) { t = local.inner <n = 3> (i)  o = local.inner <n = 5> (t) }")
+    )
+    assert set(rewritten(cli).values()) == {None}
+    expected = oracle.lrn(oracle.lrn(X, 3, alpha=0.5), 5, alpha=0.5)
+    np.testing.assert_allclose(in_reference("out.onnx", x=X), expected, rtol=1e-5)
+
+
+def test_functions_outlast_a_change_of_opset(cli):
+    save(NESTED, 13)
+    assert set(rewritten(cli, "--opset 17 --verify").values()) == {None}
+
+
 def save_with_weights(path="m.onnx", seed=0, **options):
-    model = save("main (float[2, 8, 3, 4] x) => (y) { c = Conv (x, w, b)  y = LRN <size = 3> (c) }")
+    model = save("""main (float[2, 8, 3, 4] x) => (float[2, 16, 3, 4] y) {
+        c = Conv (x, w, b)  y = LRN <size = 3> (c) }""")
     for name, shape in (("w", (16, 8, 1, 1)), ("b", (16,))):
         model.graph.initializer.append(numpy_helper.from_array(tensor(shape, seed=seed), name))
     onnx.save(model, path, save_as_external_data=True, size_threshold=0, **options)
@@ -246,11 +338,12 @@ def save_with_weights(path="m.onnx", seed=0, **options):
 
 
 @pytest.mark.parametrize("one_file", [True, False])
-def test_external_weights_go_with_the_output(cli, one_file):
+@pytest.mark.parametrize("flags", ["", "--opset 18"])
+def test_external_weights_go_with_the_output(cli, one_file, flags):
     for seed in (0, 1):  # the second output replaces the first, and its weights
         Path("in").mkdir()
         expected = save_with_weights("in/m.onnx", seed, all_tensors_to_one_file=one_file)
-        assert rewritten(cli, source="in/m.onnx") == {"y": None}
+        assert rewritten(cli, flags, "in/m.onnx") == {"y": None}
         shutil.rmtree("in")
         np.testing.assert_allclose(in_reference("out.onnx", x=X), expected, rtol=1e-5)
     assert sorted(each.name for each in Path().iterdir()) == ["m.onnx", "out.onnx", "out.onnx.data"]
@@ -270,7 +363,7 @@ def contents():
         ("w", lambda: Path("w").write_text("short"), "m.onnx -o out.onnx", "cut short"),
         ("w", None, "m.onnx -o w", "name it .onnx"),
         ("w", None, "m.onnx -o out.onnx --layer x", "'x' is not one of 'y'"),
-        ("w", None, "w -o m.onnx", "cannot be read"),
+        ("w", None, "w -o m.onnx", "reads only ONNX models"),
     ],
     ids=range(8),
 )
@@ -298,11 +391,65 @@ def test_a_failure_while_writing_keeps_the_old_output_and_its_weights(cli, monke
     save_with_weights(seed=1, location="w1")
     before = contents()
 
-    def interrupt(model):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("service.analysis.models.graphs.serialized", interrupt)
+    monkeypatch.setattr("service.analysis.models.weights.Weights.copy_to", interrupt)
     assert (cli("rewrite m.onnx -o out.onnx")[0], contents()) == (130, before)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX's modes")
+@pytest.mark.parametrize("private", ["m.onnx", "w"])
+def test_the_output_is_no_more_readable_than_the_model(cli, private):
+    save_with_weights(location="w")
+    Path(private).chmod(0o600)
+    assert cli("rewrite m.onnx -o out.onnx")[0] == 0
+    assert [Path(it).stat().st_mode & 0o777 for it in ("out.onnx", "out.onnx.data")] == [0o600] * 2
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork and SIGKILL")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("renames", range(4))
+def test_a_kill_never_leaves_an_old_graph_beside_new_weights(cli, monkeypatch, renames):
+    old = save_with_weights(location="w0")
+    rewritten(cli)
+    save_with_weights(seed=1, location="w1")
+    replace, counter = Path.replace, itertools.count()
+
+    def replace_or_die(*paths):
+        if next(counter) == renames:
+            os.kill(os.getpid(), signal.SIGKILL)
+        replace(*paths)
+
+    monkeypatch.setattr(Path, "replace", replace_or_die)
+    if (child := os.fork()) == 0:
+        os._exit(cli("rewrite m.onnx -o out.onnx")[0])
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    if renames == 0:
+        np.testing.assert_allclose(in_reference("out.onnx", x=X), old, rtol=1e-5)
+    else:  # the old files are whole, in a hidden folder
+        assert not Path("out.onnx").exists()
+        assert len(list(Path().glob(".lrn-*/out.old"))) == 1
+
+
+@pytest.mark.parametrize("command", ["check", "rewrite -o out.onnx"])
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("m.tflite", b"\x1c\0\0\0TFL3\x14\0\x20\0"),
+        ("m.h5", b"\x89HDF\r\n\x1a\n\0\0\0\0"),
+        ("m.keras", b"PK\x03\x04\x14\0\0\0"),
+        ("m.ort", b"\x14\0\0\0ORTM\0\0\0\0"),
+        ("m.pb", b"\n\x10\n\x01x\x12\x0bPlaceholder"),
+        ("m.caffemodel", b"\n\x07AlexNet"),
+    ],
+)
+def test_another_format_gets_the_way_to_convert_it(cli, command, name, start):
+    Path(name).write_bytes(start)
+    code, printed = cli(f"{command} {name}")
+    assert (code, "ONNX models" in printed, "docs/rewrite.md" in printed) == (1, True, True), (
+        printed
+    )
 
 
 def test_a_layers_name_stays_text(cli):
@@ -318,4 +465,4 @@ def test_the_manuals_commands(cli):
     assert re.sub(r"\d\.\de-0[78]", "", printed) == re.sub(r"\d\.\de-07", "", shown)
     assert [operators(f"{name}.onnx").count("LRN") for name in ("portable", "nodes")] == [0, 1]
     entry = json.loads(cli("rewrite nodes.onnx -o nodes.onnx --json")[1])["layers"]["n8"]
-    assert entry == {"rewritten": True, "error": pytest.approx(1e-7, abs=9e-8), "reason": None}
+    assert entry == {"rewritten": True, "error": pytest.approx(2e-7, abs=1e-7), "reason": None}

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from service.errors import MalformedRequestError
+
 
 class Layer(NamedTuple):
     name: str
@@ -12,6 +14,11 @@ class Layer(NamedTuple):
     sizes: Sequence[int | None]  # N, C, H and W, with None where the file does not fix one
     data_type: str = "FLOAT32"
     overrides: Mapping[str, Any] = {}  # options of the operator that the preset cannot express
+    flaw: str = ""  # why it is not an LRN, for a chain that only looks like one
+
+
+class OtherFormatError(MalformedRequestError):
+    """The file is not in the format that its reader expects."""
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import (  # type: ignore[import-untyped]
+from google.protobuf import (
     descriptor_pb2,
     descriptor_pool,
     json_format,
@@ -15,7 +15,7 @@ from google.protobuf import (  # type: ignore[import-untyped]
     text_format,
 )
 
-from service.analysis.models import Layer
+from service.analysis.models import Layer, OtherFormatError
 
 Shape = list[int | None]  # N, C, H and W, with None for a size that is not known
 _UNKNOWN: Shape = [None] * 4
@@ -70,8 +70,14 @@ _KINDS |= {"18": "relu", "19": "sigmoid", "22": "split", "23": "tanh", "25": "el
 _KINDS |= {"26": "power", "35": "absval", "conv": "convolution", "pool": "pooling"}
 
 
-def layers(path: Path) -> Iterator[Layer]:
-    net = _parse(path.read_text(json.detect_encoding(path.read_bytes()), "replace"))
+def layers(path: Path) -> list[Layer]:
+    text = path.read_text(json.detect_encoding(path.read_bytes()), "replace")
+    if "\0" in text:
+        raise OtherFormatError(f"{path}: it is not text")
+    return list(_layers(_parse(text)))
+
+
+def _layers(net: dict[str, Any]) -> Iterator[Layer]:
     dims = net.get("input_dim", [])
     given = net.get("input_shape") or [{"dim": dims[at : at + 4]} for at in range(0, len(dims), 4)]
     shapes = dict(zip(net.get("input", []), map(_declared, given), strict=False))
@@ -128,7 +134,8 @@ def _refuse_unknown_lrn_fields(text: str) -> None:
     tokens, inside, previous = text_format.Tokenizer(text.split("\n")), False, ""
     while not tokens.AtEnd():
         if inside and tokens.token == ":" and previous not in (*_SCHEMA["Lrn"], "lrn_param"):
-            raise tokens.ParseErrorPreviousToken(f"lrn_param has no field {previous}")
+            message: Any = f"lrn_param has no field {previous}"  # the library's stubs mistype it
+            raise tokens.ParseErrorPreviousToken(message)
         previous = tokens.token
         inside = previous == "lrn_param" or (inside and previous not in ("}", ">"))
         tokens.NextToken()

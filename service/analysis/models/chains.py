@@ -1,4 +1,6 @@
-"""Finds chains of plain ONNX operators that have the form of an LRN.
+"""Finds chains of plain ONNX operators that have the form of an LRN:
+
+    y = x / (bias + alpha * the mean of a window of x * x) ** beta
 
 It follows the data flow from each square, and keeps a formula for each value on the way. Only
 operators whose effect the formula holds exactly are let through, so a clamp or an epsilon cannot
@@ -7,25 +9,24 @@ hide. The formula does not say which elements a window sums: `probes` finds that
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
-from onnx import TensorProto
+from onnx import NodeProto
 
-from service.analysis.models.graphs import (
+from service.analysis.models.graphs import Scope
+from service.analysis.models.nodes import (
+    FLOAT_TYPES,
+    HALF_TYPES,
     MOVES,
     SIZE_OPERATORS,
-    Node,
-    Scope,
     attributes,
-    operator,
+    op_type,
     subgraphs,
 )
 
-HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-FLOAT_TYPES = (*HALF_TYPES, TensorProto.FLOAT, TensorProto.DOUBLE)
-
 _MAX_NODES = 400  # in one chain, beside its constants
+_MAX_SOURCES = 8  # how far a value is traced back
 _ARITHMETIC = ("Add", "Sum", "Mul", "Div", "Pow")
 _ROOTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
 # A chain with one of these, from any domain, is not an LRN. It is followed to tell the user why.
@@ -33,6 +34,8 @@ _CONVERSIONS = dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], "it is quan
 _CONVERSIONS["ReorderOutput"] = "it is in ONNX Runtime's blocked layout; rewrite before optimising"
 _SPOILERS = _CONVERSIONS | dict.fromkeys(["Clip", "Max", "Min"], "it clamps a value")
 _OTHER_FORMULA = "its formula is not quite an LRN's"
+_OTHER_PADDING = "it pads with something other than zero"
+_OVERRIDABLE = "its constants are also inputs of the model, so a caller could override them"
 
 
 class Formula(NamedTuple):
@@ -43,7 +46,8 @@ class Formula(NamedTuple):
     alpha: float = 1.0
     bias: float = 0.0
     power: float = 1.0
-    windowed: bool = False  # whether it has been through a Pad or a pool
+    windowed: bool = False  # whether it has been padded or pooled
+    spatial: bool = False  # whether its pool spans more than one axis
     flaw: str = ""  # why it is not an LRN. The numbers then mean nothing
 
     def spoilt(self, flaw: str = _OTHER_FORMULA) -> "Formula":
@@ -66,9 +70,20 @@ class Formula(NamedTuple):
         alike = math.isclose(self.alpha / self.size, other.alpha / other.size, rel_tol=1e-12)
         if not (alike and self.source == other.source and self.power == other.power == 1):
             return self.spoilt(other.flaw or _OTHER_FORMULA)
-        sums = (self.size + other.size, self.alpha + other.alpha, self.bias + other.bias)
-        windowed, flaw = self.windowed or other.windowed, self.flaw or other.flaw
-        return Formula(self.source, *sums, 1, windowed, flaw)
+        return self._replace(
+            size=self.size + other.size,
+            alpha=self.alpha + other.alpha,
+            bias=self.bias + other.bias,
+            windowed=self.windowed or other.windowed,
+            flaw=self.flaw or other.flaw,
+        )
+
+    def windowed_by(self, kernel_shape: list[int]) -> "Formula":
+        """Pool the value, or with an empty shape only pad it. It must be a plain sum of squares."""
+        size = max(self.size * math.prod(kernel_shape), 1)
+        spatial = self.spatial or sum(length > 1 for length in kernel_shape) > 1
+        result = self._replace(size=size, windowed=True, spatial=spatial)
+        return result if self.power == 1 and self.bias == 0 else result.spoilt()
 
 
 class Chain(NamedTuple):
@@ -77,7 +92,8 @@ class Chain(NamedTuple):
     input: str
     formula: Formula
     nodes: list[int]  # positions in the scope; the last node gives the result
-    shared: bool = False  # whether other nodes use its inner values
+    shared: bool  # whether other nodes use its inner values
+    zeros: Set[str]  # the values in the scope that a Concat pads with
 
 
 class Finder:
@@ -85,12 +101,13 @@ class Finder:
         self.scope = scope
         self.formulas: dict[str, Formula] = {}
         self.results: dict[str, tuple[str, Formula]] = {}  # values equal to input * formula
-        self.casts = {node.input[0]: node for node in scope.nodes if operator(node) == "Cast"}
+        self.zeros: set[str] = set()  # the values that a Concat pads with
+        self.casts = {node.input[0]: node for node in scope.nodes if op_type(node) == "Cast"}
         # A Shape whose result is known does not need its input's values.
         self.uses = scope.uses - Counter(
             node.input[0]
             for node in scope.nodes
-            if operator(node) == "Shape" and any(name in scope.constants for name in node.output)
+            if op_type(node) == "Shape" and any(name in scope.constants for name in node.output)
         )
 
     def chains(self) -> Iterator[Chain]:
@@ -102,41 +119,53 @@ class Finder:
             elif formula := self._formula(node, names):
                 self.formulas[node.output[0]] = formula
         for output, (x, formula) in self.results.items():
+            factor = self._sources(formula.source)[x]
+            formula = formula._replace(alpha=formula.alpha * factor * factor)
             yield self._chain(*self._with_casts(x, output), formula)
 
-    def _result(self, node: Node) -> tuple[str, Formula] | None:
+    def _result(self, node: NodeProto) -> tuple[str, Formula] | None:
         """Return (input, formula) if the node multiplies or divides an input by a formula."""
-        op = operator(node)
+        op = op_type(node)
         if op not in ("Mul", "Div") or len(node.input) != 2:
             return None
         for left, right in (node.input, node.input[::-1])[: 2 if op == "Mul" else 1]:
             if not (formula := self.formulas.get(right)) or not formula.windowed:
                 continue
             formula = formula._replace(power=formula.power * (1 if op == "Mul" else -1))
-            sources = self._sources(formula.source)
-            if x := next((name for name in self._sources(left) if name in sources), None):
-                return x, formula
+            squared = self._sources(formula.source)
+            for name, factor in self._sources(left).items():
+                if name in squared and factor == 1:
+                    return name, formula
             if left in self.results and self.results[left][1].source == formula.source:
                 x, earlier = self.results.pop(left)  # it was only the first of two divisions
                 return x, earlier.product(formula)
         return None
 
-    def _sources(self, name: str) -> list[str]:
-        """Trace a value back through copies, casts and views. The list starts with `name`."""
-        names = [name]
-        while len(names) < 8 and (at := self.scope.producers.get(names[-1])) is not None:
-            node = self.scope.nodes[at]
-            if operator(node) not in MOVES and node.op_type not in _CONVERSIONS:
+    def _sources(self, name: str) -> dict[str, float]:
+        """Trace a value back through copies, casts, views and constant factors.
+
+        Each source maps to the factor that turns it into the value. The first is the value itself.
+        """
+        sources, factor = {name: 1.0}, 1.0
+        while len(sources) < _MAX_SOURCES and (node := self.scope.producer(name)):
+            op, left, right = op_type(node), *[*node.input, "", ""][:2]
+            if op in MOVES or node.op_type in _CONVERSIONS:
+                name = left
+            elif op == "Mul" and (number := self._scalar(left)) is not None:
+                name, factor = right, factor * number
+            elif op == "Mul" and (number := self._scalar(right)) is not None:
+                name, factor = left, factor * number
+            else:
                 break
-            names += self.scope.reads[at][:1]
-        return names
+            sources[name] = factor
+        return sources
 
     def _scalar(self, name: str) -> float | None:
         value = self.scope.constants.get(name)
         return float(value.item()) if value is not None and value.size == 1 else None
 
-    def _formula(self, node: Node, names: list[str]) -> Formula | None:
-        op, first = operator(node), self.formulas.get(names[0])
+    def _formula(self, node: NodeProto, names: list[str]) -> Formula | None:
+        op, first = op_type(node), self.formulas.get(names[0])
         is_sum = first and first.windowed and first.power == 1 and not first.flaw
         if (op == "Mul" and names[0] == names[-1]) or (
             op == "Pow" and not is_sum and self._scalar(names[-1]) == 2
@@ -144,6 +173,8 @@ class Finder:
             return Formula(names[0])
         if op in _ARITHMETIC:
             return self._arithmetic(op, names)
+        if op == "Concat":
+            return self._concatenated(names)
         if not first or op in MOVES or (op == "If" and _only_squeezes(node)):
             return first
         if op in _ROOTS:
@@ -153,11 +184,23 @@ class Finder:
         if op not in ("Pad", "AveragePool"):
             return None
         given, padding = attributes(node), [*node.input, "", ""][2]
-        size = first.size * math.prod(given.get("kernel_shape", []))
-        first = first._replace(size=max(size, 1), windowed=True)
+        if padding in self.scope.overridable:
+            first = first.spoilt(_OVERRIDABLE)
         if given.get("value") or (padding and self._scalar(padding) != 0):
-            return first.spoilt("it pads with something other than zero")
-        return first if first.power == 1 and first.bias == 0 else first.spoilt()
+            first = first.spoilt(_OTHER_PADDING)
+        return first.windowed_by(given.get("kernel_shape", []))
+
+    def _concatenated(self, names: list[str]) -> Formula | None:
+        """A Concat of one formula with zeros is a way to pad it."""
+        formulas = [self.formulas[name] for name in names if name in self.formulas]
+        if len(formulas) != 1:
+            return None
+        formula = formulas[0].windowed_by([])
+        padding = {name for name in names if name not in self.formulas}
+        if not all(name in self.zeros or self.scope.is_zeros(name) for name in padding):
+            return formula.spoilt(_OTHER_PADDING)
+        self.zeros |= padding
+        return formula
 
     def _arithmetic(self, op: str, names: list[str]) -> Formula | None:
         if not (formulas := [self.formulas[name] for name in names if name in self.formulas]):
@@ -169,6 +212,8 @@ class Finder:
             return formula
         if len(formulas) == len(names) == 2 and op == "Mul":
             return formula.product(others[0])
+        if not self.scope.overridable.isdisjoint(names):
+            return formula.spoilt(_OVERRIDABLE)
         comes_first = names[0] in self.formulas
         number = self._scalar(names[-1 if comes_first else 0]) if len(names) == 2 else None
         if number is None:
@@ -190,45 +235,74 @@ class Finder:
         """Extend a chain's input and output over any casts from a 16-bit type and back."""
         scope = self.scope
         if scope.uses[output] == 1 and (cast := self.casts.get(output)):
-            dtype = attributes(cast).get("to")
-            for source in self._sources(x)[:2] if dtype in HALF_TYPES else ():
+            dtype, before = attributes(cast).get("to"), scope.producer(x)
+            sources = [x, before.input[0]] if before and op_type(before) == "Cast" else [x]
+            for source in sources if dtype in HALF_TYPES else ():
                 if scope.type(source).dtype == dtype:
                     return source, cast.output[0]
         return x, output
 
     def _chain(self, x: str, output: str, formula: Formula) -> Chain:
-        """Collect the nodes between the input and the output, with those that give them sizes."""
-        scope, last = self.scope, self.scope.producers[output]
-        found, names = set[int](), [output]
-        while names and not formula.flaw:
-            if (name := names.pop()) == x or name in scope.constants:
-                continue
-            if (at := scope.producers.get(name)) is None or len(found) > _MAX_NODES:
-                formula = formula.spoilt("it depends on more than its input and constants")
-            elif at not in found:
-                found.add(at)
-                names += [] if operator(scope.nodes[at]) == "Shape" else scope.reads[at]
-        nodes, data, dtype = sorted(found | {last}), {x}, scope.type(x).dtype
+        scope = self.scope
+        if formula.flaw:
+            return Chain(x, formula, [scope.producers[output]], False, self.zeros)
+        nodes, flaw = self._nodes_between(x, output)
+        data = {x}  # the values that depend on the input's elements, and not only on its sizes
         for at in nodes:
-            node, names = scope.nodes[at], scope.reads[at]
-            op = operator(node)
-            if op == "Shape" or data.isdisjoint(names):
-                formula = formula if op in SIZE_OPERATORS else formula.spoilt()
-                continue
-            data.add(node.output[0])
-            if op not in _ARITHMETIC and not data.isdisjoint(set(names) - {names[0]}):
-                formula = formula.spoilt()
-            wider = FLOAT_TYPES[2 if dtype in HALF_TYPES else 3 :]
-            if op == "Cast" and attributes(node).get("to") not in (dtype, *wider):
-                formula = formula.spoilt("it rounds to a narrower type inside")
-        if scope.type(output).dtype != dtype:
-            formula = formula.spoilt("its output has another type than its input")
+            node = scope.nodes[at]
+            if op_type(node) != "Shape" and not data.isdisjoint(scope.reads[at]):
+                flaw = flaw or self._flaw_of_step(node, scope.reads[at], data, scope.type(x).dtype)
+                data.add(node.output[0])
+            elif op_type(node) not in SIZE_OPERATORS:
+                flaw = flaw or _OTHER_FORMULA
+        if scope.type(output).dtype != scope.type(x).dtype:
+            flaw = flaw or "its output has another type than its input"
         inside = Counter(name for at in nodes for name in scope.reads[at])
-        inner = data - {output, *self._sources(formula.source), x}
-        return Chain(x, formula, nodes, any(self.uses[name] > inside[name] for name in inner))
+        inner = data - {output, x, *self._sources(formula.source)}
+        shared = any(self.uses[name] > inside[name] for name in inner)
+        return Chain(x, formula._replace(flaw=flaw), nodes, shared, self.zeros)
+
+    def _nodes_between(self, x: str, output: str) -> tuple[list[int], str]:
+        """Collect a chain's nodes, with those that give them sizes. Also return any flaw."""
+        scope = self.scope
+        found, names = set[int](), [output]
+        while names:
+            name = names.pop()
+            is_fixed_padding = name in self.zeros and scope.type(name).elements < math.inf
+            if name == x or name in scope.constants or is_fixed_padding:
+                continue
+            if name in scope.overridable:
+                return sorted(found), _OVERRIDABLE
+            if (at := scope.producers.get(name)) is None or len(found) > _MAX_NODES:
+                return sorted(found), "it depends on more than its input and constants"
+            if at not in found:
+                found.add(at)
+                names += [] if op_type(scope.nodes[at]) == "Shape" else scope.reads[at]
+        return sorted(found), ""
+
+    def _flaw_of_step(self, node: NodeProto, names: list[str], data: set[str], dtype: int) -> str:
+        """Name what is wrong with one step, if it is something that a trial could miss.
+
+        A trial runs in float64, which hides rounding. It also runs on a small tensor, from which a
+        crop may take nothing.
+        """
+        op = op_type(node)
+        if op not in (*_ARITHMETIC, "Concat") and not data.isdisjoint(set(names) - {names[0]}):
+            return _OTHER_FORMULA
+        wider = FLOAT_TYPES[2 if dtype in HALF_TYPES else 3 :]
+        if op == "Cast" and attributes(node).get("to") not in (dtype, *wider):
+            return "it rounds to a narrower type inside"
+        # While x stays whole, a constant crop of the divisor leaves shapes that do not fit.
+        if op in ("Slice", "Gather") and names[0] not in self.formulas:
+            return "it crops its input"
+        if op == "Slice" and not all(name in self.scope.constants for name in names[1:]):
+            axes = [*node.input, ""][3]
+            if self._scalar(axes) != 1:
+                return "it crops an axis other than the channels"
+        return ""
 
 
-def _only_squeezes(node: Node) -> bool:
+def _only_squeezes(node: NodeProto) -> bool:
     """Whether the node is the If that PyTorch's older exporter writes for `squeeze`."""
-    inner = {operator(each) for graph in subgraphs(node) for each in graph.node}
+    inner = {op_type(each) for graph in subgraphs(node) for each in graph.node}
     return inner <= {"Constant", "Identity", "Squeeze"}

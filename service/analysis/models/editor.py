@@ -9,26 +9,28 @@ from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import cache
 from itertools import count
-from typing import Any
+
+from onnx import FunctionProto, GraphProto, NodeProto
 
 from service.analysis.models.forms import INPUT
-from service.analysis.models.graphs import Body, Node, Reader, Scope, function_key, subgraphs
-from service.analysis.models.onnx import Found
+from service.analysis.models.graphs import FunctionKey, Reader, Scope, function_key
+from service.analysis.models.nodes import Body, subgraphs
+from service.analysis.models.onnx import LrnMatch
 
 
 class Editor:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._new: defaultdict[Scope, dict[int, list[Node]]] = defaultdict(dict)
-        self._old: defaultdict[Scope, set[int]] = defaultdict(set)
-        bodies = (reader.model.graph, *reader.model.functions)
+        self._new: defaultdict[Scope, dict[int, list[NodeProto]]] = defaultdict(dict)
+        bodies: tuple[Body, ...] = (reader.model.graph, *reader.model.functions)
         self._taken = {name for body in bodies for name in _names(body)}
         self._suffixes: defaultdict[str, Iterator[int]] = defaultdict(lambda: count(2))
         # Each call of a function must give its values the same names, to come out the same.
         self._value_name = cache(self._fresh)
-        self._versions: defaultdict[Any, dict[bytes, str]] = defaultdict(dict)  # of each function
+        # For each function, the names of its changed versions, by their contents.
+        self._versions: defaultdict[FunctionKey, dict[bytes, str]] = defaultdict(dict)
 
-    def replace(self, found: Found, form: Sequence[Node]) -> None:
+    def replace(self, found: LrnMatch, form: Sequence[NodeProto]) -> None:
         """Plan to put a copy of the form in the layer's place. `apply` does it."""
         old, nodes, renamed = found.node, deepcopy(form), {INPUT: found.input}
         for node in nodes:
@@ -38,11 +40,10 @@ class Editor:
             node.input[:], node.output[:] = [renamed[name] for name in node.input], [node.name]
         nodes[-1].output[:] = old.output[:1]
         # The layer keeps its name, for --layer and for the user's own tools.
-        heir = next((node for node in nodes if node.op_type == "LRN"), nodes[-1])
-        heir.name, heir.doc_string = old.name, old.doc_string
-        heir.metadata_props.extend(old.metadata_props)
+        named_node = next((node for node in nodes if node.op_type == "LRN"), nodes[-1])
+        named_node.name, named_node.doc_string = old.name, old.doc_string
+        named_node.metadata_props.extend(old.metadata_props)
         self._new[found.scope][found.position] = list(nodes)
-        self._old[found.scope].update(found.chain.nodes if found.chain else ())
         found.scope.uses[found.input] += 1
 
     def apply(self) -> None:
@@ -55,39 +56,40 @@ class Editor:
         for scope in scopes:
             if scope in self._new:
                 self._rebuild(scope)
-            if scope in changed and scope in calls:
+            if scope in changed and isinstance(scope.body, FunctionProto):
                 self._redirect(calls[scope], scope.body, function_key(scope.body) in needed)
 
     def _rebuild(self, scope: Scope) -> None:
         """Swap the layers, and drop the nodes and constants that only they used."""
         new, body = self._new[scope], scope.body
-        nodes: list[Node] = []
+        nodes: list[NodeProto] = []
         unused = set[str]()
         for at, node in reversed(list(enumerate(scope.nodes))):
-            goes = any(
-                name in unused and (at in self._old[scope] or name in scope.constants)
-                for name in node.output
+            is_dead = not unused.isdisjoint(node.output) and not any(
+                scope.uses[name] for name in node.output
             )
-            if at in new or goes:
+            if at in new or is_dead:
                 scope.uses.subtract(scope.reads[at])
                 unused.update(name for name in scope.reads[at] if not scope.uses[name])
-            nodes += reversed(new.get(at, [] if goes else [node]))
+            nodes += reversed(new.get(at, [] if is_dead else [node]))
         del body.node[:]
         body.node.extend(reversed(nodes))
         unused -= {name for node in nodes for name in node.output}
-        unused -= {getattr(each, "name", each) for each in body.input}
+        unused -= {each if isinstance(each, str) else each.name for each in body.input}
         for entries in (body.value_info, getattr(body, "initializer", [])):
             for at in reversed([at for at, each in enumerate(entries) if each.name in unused]):
                 del entries[at]
 
-    def _redirect(self, call: Node, body: Body, keep_original: bool) -> None:
+    def _redirect(self, call: NodeProto, body: FunctionProto, keep_original: bool) -> None:
         """Make a call use its changed body. Calls whose bodies came out the same share one."""
         key, text = function_key(call), body.SerializeToString(deterministic=True)
         versions = self._versions[key]
         if text not in versions:
             if versions or keep_original:
                 body.name = self._fresh(body.name)
-                self._reader.model.functions.append(body)
+                # A function must come before its callers, as its original does.
+                functions = self._reader.model.functions
+                functions.insert([*map(function_key, functions)].index(key) + 1, body)
             else:
                 self._reader.functions[key].CopyFrom(body)
             versions[text] = body.name
@@ -109,9 +111,15 @@ def _inner_first(scope: Scope) -> Iterator[Scope]:
 
 
 def _names(body: Body) -> Iterator[str]:
-    sparse = (each.values for each in getattr(body, "sparse_initializer", ()))
-    for each in (body, *body.input, *body.value_info, *getattr(body, "initializer", ()), *sparse):
-        yield getattr(each, "name", each)
+    """Yield every name in the body, whatever it names."""
+    yield body.name
+    yield from (each.name for each in body.value_info)
+    if isinstance(body, GraphProto):
+        yield from (each.name for each in body.input)
+        yield from (each.name for each in body.initializer)
+        yield from (each.values.name for each in body.sparse_initializer)
+    else:
+        yield from body.input
     for node in body.node:
         yield from (node.name, *node.input, *node.output)
         for graph in subgraphs(node):

@@ -1,25 +1,23 @@
-"""Writes one LRN layer as ONNX nodes: as plain operators, or as an LRN node."""
+"""Writes one LRN layer as ONNX nodes: in the portable form, or as an LRN node."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from service.analysis.models.chains import HALF_TYPES
-from service.analysis.models.graphs import Node
+from service.analysis.models.nodes import HALF_TYPES
 from service.analysis.models.probes import UnconfirmedError
-from service.spec.parameters import Parameters
+from service.kernels.portable import OnnxBuilder
+from service.spec.arrays import Array
+from service.spec.parameters import Parameters, to_float32
 
 INPUT = "x"  # the name that the nodes read. The last of them gives the result
 _MAX_PADDING = 4096  # channels. With more, a model that ran before could run out of memory
-_MAX_DIRECT = 5  # a longer window is summed from two of half its length
-_END = 2**63 - 1
 
 
-class Place(NamedTuple):
-    """What a form depends on, beside the parameters."""
+class NodeContext(NamedTuple):
+    """What a layer's nodes depend on, beside its parameters."""
 
     opset: int
     dtype: int
@@ -27,129 +25,100 @@ class Place(NamedTuple):
     channels: int | None
 
 
-def portable(parameters: Parameters, place: Place) -> list[Node]:
-    """Square, pad the channels and add shifted slices.
-
-    Nothing is subtracted or weighted with zero, so a NaN or an outlier stays in its own windows.
-    """
-    size, alpha, beta, bias = parameters[:4]
-    behind, ahead = parameters.reach
-    if place.channels and size > max(2 * place.channels, 16):  # the rest would add only zeros
-        behind = ahead = place.channels - 1
-    if behind + ahead >= max(_MAX_PADDING, 2 * (place.channels or 0)):
+def portable(parameters: Parameters, context: NodeContext) -> list[NodeProto]:
+    if parameters.local_size > _MAX_PADDING and not context.channels:
         raise UnconfirmedError(f"a size above {_MAX_PADDING} needs a fixed number of channels")
-    # D, the base of the power, can leave float32's range while the squares do not. Then it is
-    # computed as factor * (D / factor).
-    positive = alpha > 0 and bias >= 0
-    factor = alpha if positive and (alpha > 1 or bias < 1e-30) else 1.0
-    # Likewise, x is divided twice by the root of a power that could leave it.
-    steps = 2 if positive and abs(beta) * (128 + abs(math.log2(factor))) > 128 else 1
-
-    nodes = _Nodes(place)
-    x = nodes.widened(INPUT)
-    squares = nodes.add("Mul", nodes.add("Mul", x, x), nodes.number(alpha / size / factor))
-    if place.rank is None:  # Pad needs to know the rank
-        squares = nodes.add("Reshape", squares, nodes.integers(0, 0, -1))
-    sums = nodes.window_sums(nodes.padded(squares, behind, ahead), behind + ahead + 1)
-    if place.rank is None:
-        sums = nodes.add("Reshape", sums, nodes.add("Shape", x))
-    divisor = nodes.power(nodes.add("Add", sums, nodes.number(bias / factor)), beta / steps)
-    if factor != 1 and beta:
-        divisor = nodes.add("Mul", divisor, nodes.number(factor ** (beta / steps)))
-    for _ in range(steps):
-        x = nodes.add("Div", x, divisor)
-    return nodes.narrowed(x)
+    builder = _NodeBuilder(context)
+    return builder.finish(builder.lrn(builder.widen(INPUT), parameters))
 
 
-def lrn(parameters: Parameters, place: Place) -> list[Node]:
-    """Write an LRN node with a whole-number bias, since OpenVINO drops a bias's fraction."""
+def lrn(parameters: Parameters, context: NodeContext) -> list[NodeProto]:
+    """Write an LRN node, if both ONNX Runtime and OpenVINO will compute it rightly."""
     size, alpha, beta, bias = parameters[:4]
-    if parameters.even_window == "BEHIND":
-        raise UnconfirmedError("an LRN node cannot put an even window's extra element behind")
-    if bias < 0 and bias % 1:
-        raise UnconfirmedError("OpenVINO would cut its negative bias to a whole number")
-    nodes = _Nodes(place)
-    if bias % 1 == 0:
-        nodes.add("LRN", INPUT, size=size, alpha=alpha, beta=beta, bias=bias)
-        return nodes.written
-    y = nodes.add("LRN", nodes.widened(INPUT), size=size, alpha=alpha / bias, beta=beta, bias=1.0)
-    return nodes.narrowed(nodes.add("Mul", y, nodes.number(bias**-beta)))
+    if size % 2 == 0:
+        raise UnconfirmedError("ONNX Runtime refuses an LRN node of an even size")
+    if context.dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16):
+        raise UnconfirmedError("ONNX Runtime takes an LRN node only in float32 and float16")
+    if context.rank != 4:
+        raise UnconfirmedError("it is not known to have the four axes that an LRN node needs")
+    if min(to_float32(alpha), beta) <= 0:
+        raise UnconfirmedError("ONNX Runtime takes an LRN node only with a positive alpha and beta")
+    if to_float32(bias) < to_float32(alpha / size):
+        raise UnconfirmedError("ONNX Runtime's LRN node is inexact with a bias below alpha / size")
+    builder = _NodeBuilder(context)
+    if is_whole(bias):
+        builder.apply("LRN", INPUT, size=size, alpha=alpha, beta=beta, bias=bias)
+        return builder.nodes
+    x = builder.widen(INPUT)
+    y = builder.apply("LRN", x, size=size, alpha=alpha / bias, beta=beta, bias=1.0)
+    return builder.finish(builder.apply("Mul", y, builder.number(bias**-beta)))
 
 
-FORMS: dict[str, Callable[[Parameters, Place], list[Node]]] = {"portable": portable, "lrn": lrn}
+def scaled(nodes: list[NodeProto], context: NodeContext, factor: float) -> list[NodeProto]:
+    """Add a step that multiplies the result of the nodes by a factor."""
+    value = helper.make_tensor("", context.dtype, [], [factor])
+    constant = helper.make_node("Constant", [], ["factor"], value=value)
+    return [*nodes, constant, helper.make_node("Mul", [nodes[-1].output[0], "factor"], ["scaled"])]
 
 
-class _Nodes:
-    """Appends nodes as the opset wants them. Its methods take and return the names of values."""
+def is_whole(bias: float) -> bool:
+    """Whether OpenVINO keeps this bias, which it converts to a 32-bit integer."""
+    return bias % 1 == 0 and abs(bias) < 2**31
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
-        self.written: list[Node] = []
+
+FORMS: dict[str, Callable[[Parameters, NodeContext], list[NodeProto]]] = {
+    "portable": portable,
+    "lrn": lrn,
+}
+
+
+class _NodeBuilder(OnnxBuilder):
+    """Appends nodes to a list. Its methods take and return the names of values."""
+
+    def __init__(self, context: NodeContext) -> None:
+        # An input of unknown rank is summed as three axes.
+        rest = [None] * ((context.rank or 3) - 2)
+        super().__init__([None, context.channels, *rest], context.opset)
+        self.nodes: list[NodeProto] = []
+        self._context = context
         self._constants: dict[tuple[str, bytes], str] = {}
 
-    def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{op_type}_{len(self.written)}"
-        self.written.append(helper.make_node(op_type, inputs, [name], **attributes))
+    def apply(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        name = f"{op_type}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op_type, inputs, [name], **attributes))
         return name
 
-    def _constant(self, array: Any) -> str:
-        if (key := (array.dtype.name, array.tobytes())) not in self._constants:
-            self._constants[key] = self.add("Constant", value=numpy_helper.from_array(array))
-        return self._constants[key]
-
     def number(self, value: float) -> str:
+        dtype = np.float64 if self._context.dtype == TensorProto.DOUBLE else np.float32
         with np.errstate(over="ignore"):
-            return self._constant(
-                np.array(value, "f8" if self.place.dtype == TensorProto.DOUBLE else "f4")
-            )
+            return self._constant(np.array(value, dtype))
 
     def integers(self, *values: int) -> str:
-        if self.place.opset < 9:  # its Constant holds only floats
-            return self.add("Cast", self._constant(np.array(values, "f4")), to=TensorProto.INT64)
+        if self.opset < 9:  # its Constant holds only floats
+            floats = self._constant(np.array(values, np.float32))
+            return self.apply("Cast", floats, to=TensorProto.INT64)
         return self._constant(np.array(values, np.int64))
 
-    def widened(self, x: str) -> str:
-        return self.add("Cast", x, to=TensorProto.FLOAT) if self.place.dtype in HALF_TYPES else x
+    def region_sums(self, x: str, parameters: Parameters, behind: int, ahead: int) -> Any:
+        if self._context.rank:
+            return super().region_sums(x, parameters, behind, ahead)
+        three_axes = self.apply("Reshape", x, self.integers(0, 0, -1))
+        sums = super().region_sums(three_axes, parameters, behind, ahead)
+        return self.apply("Reshape", sums, self.apply("Shape", x))
 
-    def narrowed(self, y: str) -> list[Node]:
-        """Cast the result to the model's type, and return all the nodes."""
-        if self.place.dtype in HALF_TYPES:
-            self.add("Cast", y, to=self.place.dtype)
-        return self.written
+    def widen(self, x: str) -> str:
+        """Cast a value of a 16-bit type to float32."""
+        is_half = self._context.dtype in HALF_TYPES
+        return self.apply("Cast", x, to=TensorProto.FLOAT) if is_half else x
 
-    def padded(self, x: str, behind: int, ahead: int) -> str:
-        rest = [0] * ((self.place.rank or 3) - 2)
-        pads = [0, behind, *rest, 0, ahead, *rest]
-        if self.place.opset < 11:
-            return self.add("Pad", x, pads=pads)
-        return self.add("Pad", x, self.integers(*pads))
+    def finish(self, y: str) -> list[NodeProto]:
+        """Cast the result back to the model's type, and return all the nodes."""
+        if self._context.dtype in HALF_TYPES:
+            self.apply("Cast", y, to=self._context.dtype)
+        return self.nodes
 
-    def trimmed(self, x: str, front: int, back: int) -> str:
-        """Drop `front` and `back` channels. Counting from the end suits a dynamic size."""
-        bounds = {"starts": front, "ends": -back or _END, "axes": 1}
-        if self.place.opset < 10:
-            return self.add("Slice", x, **{name: [each] for name, each in bounds.items()})
-        return self.add("Slice", x, *map(self.integers, bounds.values()))
-
-    def window_sums(self, x: str, size: int) -> str:
-        """The sums of `size` neighbouring channels, wherever that many fit."""
-        if size == 1:
-            return x
-        half = size // 2 if size > _MAX_DIRECT else 1
-        runs = self.window_sums(x, half)
-        parts = [self.trimmed(runs, at, size - half - at) for at in range(0, size - half + 1, half)]
-        if size % half:
-            parts.append(self.trimmed(x, size - 1, 0))
-        total, *others = parts
-        for part in others:
-            total = self.add("Add", total, part)
-        return total
-
-    def power(self, x: str, exponent: float) -> str:
-        """Raise x to a power. The usual ones need only Sqrt, which takes half the time of Pow."""
-        if exponent == 1:
-            return x
-        if exponent not in (0.5, 0.75):
-            return self.add("Pow", x, self.number(exponent))
-        root = self.add("Sqrt", x)
-        return root if exponent == 0.5 else self.add("Mul", root, self.add("Sqrt", root))
+    def _constant(self, array: Array) -> str:
+        key = array.dtype.name, array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self.apply("Constant", value=numpy_helper.from_array(array))
+        return self._constants[key]

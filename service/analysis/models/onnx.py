@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import TensorProto
+import onnx
+from google.protobuf.message import DecodeError, EncodeError
+from onnx import ModelProto, NodeProto, TensorProto
 
-from service.analysis.models import Layer, distinct_names, probes
+from service.analysis.models import Layer, OtherFormatError, distinct_names, probes
 from service.analysis.models.chains import Chain, Finder
-from service.analysis.models.graphs import Node, Reader, Scope, Shape, attributes, load, operator
+from service.analysis.models.graphs import Reader, Scope
+from service.analysis.models.nodes import Shape, attributes, op_type
+from service.errors import LimitExceededError
 
 
-class Found(NamedTuple):
+class LrnMatch(NamedTuple):
     """An LRN, or with a `flaw` a chain that only looks like one."""
 
     scope: Scope
@@ -25,27 +30,47 @@ class Found(NamedTuple):
     flaw: str = ""
 
     @property
-    def node(self) -> Node:
+    def node(self) -> NodeProto:
         return self.scope.nodes[self.position]
 
     def outer_name(self, name: str) -> str:
         return self.scope.outer_names.get(name, name)
 
 
-def layers(path: Path) -> Iterator[Layer]:
-    for name, found in find(Reader(load(path), path.parent)).items():
-        if found.flaw:
-            continue
-        dtype, shape = found.scope.type(found.input)
-        type_name = {0: "UNKNOWN", 1: "FLOAT32"}.get(dtype) or TensorProto.DataType.Name(dtype)
-        arguments = found.arguments
-        if not found.chain:
-            arguments = {key: _as_written(value) for key, value in arguments.items()}
-        x, y = map(found.outer_name, (found.input, found.node.output[0]))
-        yield Layer(name, arguments, x, y, _sizes(shape), type_name, found.overrides)
+def load(path: Path) -> ModelProto:
+    """Load a model, without its external weights."""
+    with suppress(DecodeError):
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if model.HasField("graph"):
+            return model
+    raise OtherFormatError(f"{path}: it is not an ONNX model")
 
 
-def find(reader: Reader) -> dict[str, Found]:
+def serialized(model: ModelProto) -> bytes:
+    try:
+        return model.SerializeToString()
+    except (EncodeError, ValueError):
+        raise LimitExceededError(
+            "the new model would pass ONNX's limit of 2 GiB; keep its weights in external files"
+        ) from None
+
+
+def layers(path: Path) -> list[Layer]:
+    matches = find(Reader(load(path), path.parent))
+    return [_as_layer(name, found) for name, found in matches.items()]
+
+
+def _as_layer(name: str, found: LrnMatch) -> Layer:
+    dtype, shape = found.scope.type(found.input)
+    type_name = {0: "UNKNOWN", 1: "FLOAT32"}.get(dtype) or TensorProto.DataType.Name(dtype)
+    arguments = found.arguments
+    if not found.chain:
+        arguments = {key: _as_written(value) for key, value in arguments.items()}
+    x, y = map(found.outer_name, (found.input, found.node.output[0]))
+    return Layer(name, arguments, x, y, _sizes(shape), type_name, found.overrides, found.flaw)
+
+
+def find(reader: Reader) -> dict[str, LrnMatch]:
     """Return the model's layers in order, each named after its last node or else its output."""
     layers = list(_in_scope(reader.main))
     names = [each.node.name or each.outer_name(each.node.output[0]) for each in layers]
@@ -56,28 +81,30 @@ def find(reader: Reader) -> dict[str, Found]:
     return dict(zip(distinct_names(names), layers, strict=True))
 
 
-def _in_scope(scope: Scope) -> Iterator[Found]:
+def _in_scope(scope: Scope) -> Iterator[LrnMatch]:
     chains = {chain.nodes[-1]: chain for chain in Finder(scope).chains()}
     for at, node in enumerate(scope.nodes):
-        if operator(node) == "LRN":
-            yield Found(scope, at, node.input[0], attributes(node), {})
+        if op_type(node) == "LRN":
+            yield LrnMatch(scope, at, node.input[0], attributes(node), {})
         elif at in chains:
             yield _confirmed(scope, chains[at])
         for inner in scope.inner.get(at, []):
             yield from _in_scope(inner)
 
 
-def _confirmed(scope: Scope, chain: Chain) -> Found:
-    found = Found(scope, chain.nodes[-1], chain.input, {}, {}, chain)
+def _confirmed(scope: Scope, chain: Chain) -> LrnMatch:
+    found = LrnMatch(scope, chain.nodes[-1], chain.input, {}, {}, chain)
     try:
         parameters = probes.confirm(scope, chain)
     except probes.UnconfirmedError as error:
         return found._replace(flaw=str(error))
+    scope.learn(found.node.output[0], scope.type(chain.input))
     # The coefficients are products of rounded constants, such as 5 times 0.0001 / 5.
-    tolerance = 1e-15 if scope.type(chain.input).dtype == TensorProto.DOUBLE else 3e-7
+    tolerance = 1e-15 if scope.type(chain.input).dtype == TensorProto.DOUBLE else 4e-7
     alpha, beta, bias = (_shortest(value, tolerance) for value in parameters[1:4])
     arguments = {"size": parameters.local_size, "alpha": alpha, "beta": beta, "bias": bias}
-    return found._replace(arguments=arguments, overrides={"even_window": parameters.even_window})
+    overrides = {"even_window": parameters.even_window, "cross_channel": parameters.cross_channel}
+    return found._replace(arguments=arguments, overrides=overrides)
 
 
 def _shortest(value: float, tolerance: float) -> float:

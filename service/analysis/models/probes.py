@@ -1,4 +1,4 @@
-"""Runs chains and new layers with `onnx.reference`, on seeded data, against the reference."""
+"""Runs chains and new layers on seeded data, and compares them with the operator in float64."""
 
 import math
 import operator
@@ -8,21 +8,21 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import helper
+from onnx import NodeProto, helper
 
 from service.analysis.comparison import Case, Tolerance
-from service.analysis.models.chains import FLOAT_TYPES, Chain
-from service.analysis.models.graphs import Node, Scope, Shape, attributes, evaluate, reads
+from service.analysis.models.chains import Chain, Formula
+from service.analysis.models.graphs import Scope
+from service.analysis.models.nodes import FLOAT_TYPES, Shape, attributes, evaluate, reads
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
 
-Step = Callable[[Node, Mapping[str, Array]], Array]
+Step = Callable[[NodeProto, Mapping[str, Array]], Array]
 
 _MAX_ELEMENTS = 1 << 23  # of any tensor in a run
-_MAX_POOLED = 1 << 30  # elements times the size of a pool's window
 _CHAIN_RTOL = 1e-9  # a chain is run in float64
 # A size that PyTorch's exporter gives in terms of others, such as "(s16 - 11)//4 + 1".
 _EXPRESSION = re.compile(r"(?=.*[-+*/])(?!.*\*\*)[\w ()+*/,-]{1,200}")
@@ -33,18 +33,17 @@ class UnconfirmedError(Exception):
 
 
 def confirm(scope: Scope, chain: Chain) -> Parameters:
-    """Run the chain, and return the parameters of the LRN across channels that it computes."""
-    formula = chain.formula
-    if formula.flaw:
-        raise UnconfirmedError(formula.flaw)
-    ahead = Parameters(formula.size, formula.alpha, -formula.power, formula.bias)
-    fitting = [ahead, ahead._replace(even_window="BEHIND")][: 2 - formula.size % 2]
+    """Run the chain, and return the parameters of the LRN that it computes."""
+    if chain.formula.flaw:
+        raise UnconfirmedError(chain.formula.flaw)
+    fitting = _candidates(chain.formula)
     shape = scope.type(chain.input).shape
     runs, failure = 0, None
     # Where the rank is not known, the chain must be right for each that it can run with.
     for dims in [shape] if shape else [(None,) * rank for rank in (3, 4, 5)]:
         try:
-            for trial in range(1 if all(isinstance(size, int) for size in dims) else 2):
+            # Two trials have different sizes, so that no step can suit one by chance.
+            for trial in range(2):
                 fitting = _fitting(scope, chain, dims, trial, fitting)
             runs += 1
         except UnconfirmedError:
@@ -56,59 +55,13 @@ def confirm(scope: Scope, chain: Chain) -> Parameters:
     return fitting[0]
 
 
-def _fitting(
-    scope: Scope, chain: Chain, dims: Shape, trial: int, candidates: list[Parameters]
-) -> list[Parameters]:
-    """Keep the candidates that give the chain's result. `trial` picks its dynamic sizes."""
-    nodes = [scope.nodes[at] for at in chain.nodes]
-    names = {name for at in chain.nodes for name in scope.reads[at]}
-    values = {name: _widened(scope.constants[name]) for name in names if name in scope.constants}
-    # An exporter may take the sizes from the Shape of an earlier tensor.
-    others = sorted(names - {chain.input, *values, *(node.output[0] for node in nodes)})
-    shapes = [dims, *(scope.type(name).shape or () for name in others)]
-    full, *sizes = _sizes(shapes, chain.formula.size, trial)
-    for name, shape in zip(others, sizes, strict=True):
-        values[name] = np.broadcast_to(np.float64(0), shape)
-
-    def fitting(shape: list[int]) -> list[Parameters]:
-        x = _seeded(shape, candidates[0], np.float64)
-        step = partial(_in_float64, opset=scope.opset, full=full, small=shape)
-        y = _run(nodes, values | {chain.input: x}, step)
-        return [each for each in candidates if _error(x, y, each) <= _CHAIN_RTOL]
-
-    # A small tensor will do for most chains. For the others, the model's own sizes are tried.
-    small = [size if axis == 1 else min(size, 2 + axis + trial) for axis, size in enumerate(full)]
-    with suppress(Exception):
-        if found := fitting(small):
-            return found
-    if found := fitting(full):
-        return found
-    raise UnconfirmedError("it does not compute an LRN across channels")
-
-
-def _sizes(shapes: Sequence[Shape], window: int, trial: int) -> list[list[int]]:
-    """The shapes, with a number for each dynamic size. The first is that of the chain's input."""
-    texts = [size for shape in shapes for size in shape if isinstance(size, str)]
-    formulas = [text for text in texts if _EXPRESSION.fullmatch(text)] if len(shapes) > 1 else []
-    # The sizes in those formulas must be large enough to outlast a network's strides.
-    symbols = dict.fromkeys(re.findall(r"[A-Za-z_]\w*", " ".join(formulas)))
-    chosen = {name: 160 + 32 * trial + 17 * at for at, name in enumerate(symbols)}
-    for text in formulas:
-        from onnx_ir import SymbolicDim  # it loads SymPy, which takes a second
-
-        with suppress(ValueError):
-            if isinstance(size := SymbolicDim(text).evaluate(chosen), int):
-                chosen[text] = size
-
-    def number(axis: int, size: int | str | None) -> int:
-        fresh = window + 2 + trial if axis == 1 else 2 + axis + trial
-        return chosen.setdefault(size, fresh) if isinstance(size, str) else size or fresh
-
-    return [[number(axis, size) for axis, size in enumerate(shape)] for shape in shapes]
-
-
 def layer_error(
-    nodes: Sequence[Node], x: str, dtype: int, shape: Sequence[int], opset: int, wanted: Parameters
+    nodes: Sequence[NodeProto],
+    x: str,
+    dtype: int,
+    shape: Sequence[int],
+    opset: int,
+    wanted: Parameters,
 ) -> float:
     """The largest relative error of the nodes, which take `x` and compute in their own types."""
     values = {x: _seeded(shape, wanted, helper.tensor_dtype_to_np_dtype(dtype))}
@@ -116,7 +69,72 @@ def layer_error(
     return _error(values[x], _run(nodes, values, step), wanted)
 
 
-def _run(nodes: Sequence[Node], given: Mapping[str, Array], step: Step) -> Array:
+def _candidates(formula: Formula) -> list[Parameters]:
+    """The LRNs that have this formula. An even window's extra element may be on either side."""
+    size, alpha = formula.size, formula.alpha
+    if formula.spatial:  # the formula divides Alpha by the window's area, and an LRN by its side
+        size = math.isqrt(size)
+        alpha /= size
+    ahead = Parameters(size, alpha, -formula.power, formula.bias, not formula.spatial)
+    return [ahead] if size % 2 else [ahead, ahead._replace(even_window="BEHIND")]
+
+
+def _fitting(
+    scope: Scope, chain: Chain, dims: Shape, trial: int, candidates: list[Parameters]
+) -> list[Parameters]:
+    """Keep the candidates that give the chain's result."""
+    nodes, first = [scope.nodes[at] for at in chain.nodes], candidates[0]
+    names = {name for at in chain.nodes for name in scope.reads[at]}
+    values = {name: _widened(scope.constants[name]) for name in names if name in scope.constants}
+    # The rest are zeros to pad with, and earlier tensors whose Shape an exporter took.
+    others = sorted(names - {chain.input, *values, *(node.output[0] for node in nodes)})
+
+    def trial_size(axis: int) -> int:
+        """A size that differs from the other axes', and is longer than a window along it."""
+        return (first.local_size if axis in first.windowed_axes else 1) + 1 + axis + trial
+
+    full, *shapes = _sizes([dims, *(scope.type(name).shape or () for name in others)], trial_size)
+    for name, shape in zip(others, shapes, strict=True):
+        values[name] = np.broadcast_to(np.float64(0), shape)
+
+    def fitting(shape: list[int]) -> list[Parameters]:
+        x = _seeded(shape, first, np.float64)
+        step = _ChainStep(chain, scope.opset, full, shape)
+        y = _run(nodes, values | {chain.input: x}, step.run)
+        return [each for each in candidates if _error(x, y, each) <= _CHAIN_RTOL]
+
+    small = [size if axis == 1 else min(size, trial_size(axis)) for axis, size in enumerate(full)]
+    try:
+        found = fitting(small)
+    except Exception:  # some chains run only at the model's own sizes
+        found = fitting(full)
+    if not found:
+        raise UnconfirmedError("it does not compute an LRN across channels or within one")
+    return found
+
+
+def _sizes(shapes: Sequence[Shape], trial_size: Callable[[int], int]) -> list[list[int]]:
+    """The shapes, with a number for each dynamic size. The first is that of the chain's input."""
+    texts = [size for shape in shapes for size in shape if isinstance(size, str)]
+    formulas = [text for text in texts if _EXPRESSION.fullmatch(text)] if len(shapes) > 1 else []
+    # The sizes in those formulas must be large enough to outlast a network's strides.
+    symbols = dict.fromkeys(re.findall(r"[A-Za-z_]\w*", " ".join(formulas)))
+    chosen = {name: 96 + 32 * trial_size(0) + 17 * at for at, name in enumerate(symbols)}
+    for text in formulas:
+        from onnx_ir import SymbolicDim  # it loads SymPy, which is slow
+
+        with suppress(ValueError):
+            if isinstance(size := SymbolicDim(text).evaluate(chosen), int):
+                chosen[text] = size
+
+    def number(axis: int, size: int | str | None) -> int:
+        fresh = trial_size(axis)
+        return chosen.setdefault(size, fresh) if isinstance(size, str) else size or fresh
+
+    return [[number(axis, size) for axis, size in enumerate(shape)] for shape in shapes]
+
+
+def _run(nodes: Sequence[NodeProto], given: Mapping[str, Array], step: Step) -> Array:
     """Run the nodes and return the last result. Each value is dropped after its last use."""
     values, waiting = dict(given), Counter(name for node in nodes for name in reads(node))
     for node in nodes:
@@ -126,30 +144,73 @@ def _run(nodes: Sequence[Node], given: Mapping[str, Array], step: Step) -> Array
     return result
 
 
-def _in_float64(
-    node: Node, values: Mapping[str, Array], opset: int, full: Sequence[int], small: Sequence[int]
-) -> Array:
-    """Run a node of a chain without rounding, for an input that is `small` in place of `full`."""
-    given, inputs = attributes(node), [values[name] for name in reads(node)]
-    if inputs and inputs[0].dtype == np.float64:
-        if node.op_type == "Cast" and given["to"] in FLOAT_TYPES:
-            return inputs[0]
-        if node.op_type == "Reshape":
-            values = {**values, node.input[1]: _resized(inputs[1], full, small)}
-        if inputs[0].size * math.prod(given.get("kernel_shape", [])) > _MAX_POOLED:
-            raise ValueError("its pool is too large")
-    return _widened(evaluate(node, values, opset, _MAX_ELEMENTS))
+class _ChainStep(NamedTuple):
+    """Runs a node of a chain without rounding, for an input that is `small` in place of `full`."""
+
+    chain: Chain
+    opset: int
+    full: list[int]
+    small: list[int]
+
+    def run(self, node: NodeProto, values: Mapping[str, Array]) -> Array:
+        given, inputs = attributes(node), {name: values[name] for name in reads(node)}
+        data = [value for name, value in inputs.items() if name not in self.chain.zeros]
+        if data and data[0].dtype == np.float64:
+            x = data[0]
+            if node.op_type == "Cast" and given["to"] in FLOAT_TYPES:
+                return x
+            if node.op_type == "AveragePool":
+                return _average_pool(x, given)
+            if node.op_type == "Reshape" and self.small != self.full:
+                inputs[node.input[1]] = self._resized(inputs[node.input[1]].tolist(), x)
+            if node.op_type == "Concat":
+                for name in inputs.keys() & self.chain.zeros:
+                    shape = list(x.shape)
+                    shape[given["axis"]] = inputs[name].shape[given["axis"]]
+                    inputs[name] = np.broadcast_to(np.float64(0), shape)
+        return _widened(evaluate(node, inputs, self.opset, _MAX_ELEMENTS))
+
+    def _resized(self, target: list[int], x: Array) -> Array:
+        """Adapt a Reshape's target to the small tensor. It may only merge and split whole axes."""
+        if set(target) <= {-1, 0, 1}:
+            return np.array(target)
+        channels = x.size * self.small[1] // math.prod(self.small)  # they may have been padded
+        full, small = ([each[0], channels, *each[2:]] for each in (self.full, self.small))
+        # A constant target has the full sizes, and one that was computed has the small ones.
+        for sizes in (full, small):
+            rest = math.prod(sizes) // (abs(math.prod(target)) or 1)
+            boundaries = dict(zip(_running_products(sizes), _running_products(small), strict=True))
+            wanted = _running_products([rest if size == -1 else size for size in target])
+            found = np.array([boundaries.get(each, 0) for each in wanted])
+            if found.all() and found[-1] == x.size:
+                return found[1:] // found[:-1]
+        raise ValueError("a Reshape mixes the axes")
 
 
-def _resized(target: Array, full: Sequence[int], small: Sequence[int]) -> Array:
-    """Adapt a Reshape's target to the small tensor, if it only groups the full one's axes."""
-    ends = dict(zip(*(accumulate([1, *each], operator.mul) for each in (full, small)), strict=True))
-    rest = math.prod(full) // (abs(math.prod(target.tolist())) or 1)
-    sizes = [rest if size == -1 else size for size in target.tolist()]
-    products = [ends.get(each, 0) for each in accumulate([1, *sizes], operator.mul)]
-    if not all(products) or products[-1] != math.prod(small):
-        return target
-    return np.array(products[1:]) // np.array(products[:-1])
+def _running_products(sizes: Sequence[int]) -> list[int]:
+    return list(accumulate(sizes, operator.mul, initial=1))
+
+
+def _average_pool(x: Array, given: Mapping[str, Any]) -> Array:
+    """ONNX's AveragePool. That of `onnx.reference` loops over the elements, which takes seconds."""
+    if {*given.get("strides", []), *given.get("dilations", [])} - {1}:
+        raise UnconfirmedError("its pool skips elements")
+    kernel = given["kernel_shape"]
+    short, long = [(size - 1) // 2 for size in kernel], [size // 2 for size in kernel]
+    automatic = {b"SAME_UPPER": short + long, b"SAME_LOWER": long + short}
+    pads = automatic.get(given.get("auto_pad", b"")) or given.get("pads", [0] * 2 * len(kernel))
+    if len(kernel) != x.ndim - 2 or max(pads) >= max(kernel):
+        raise ValueError("its pool does not fit its input")
+
+    def window_sums(values: Array) -> Array:
+        for at, size in enumerate(kernel):
+            widths = [(0, 0)] * (x.ndim - 1) + [(pads[at] + 1, pads[at + len(kernel)])]
+            totals = np.pad(values.swapaxes(2 + at, -1), widths).cumsum(-1)
+            values = (totals[..., size:] - totals[..., :-size]).swapaxes(2 + at, -1)
+        return values
+
+    counts = math.prod(kernel) if given.get("count_include_pad") else window_sums(np.ones_like(x))
+    return window_sums(x) / counts
 
 
 def _widened(array: Array) -> Array:
@@ -162,7 +223,7 @@ def _seeded(shape: Sequence[int], parameters: Parameters, dtype: Any) -> Array:
         raise ValueError(f"its input has more than {_MAX_ELEMENTS} elements")
     size, alpha, _, bias = parameters[:4]
     if alpha < 0:
-        scale = math.sqrt(abs(bias / alpha)) / 2
+        scale = math.sqrt(abs(bias / alpha) / (1 if parameters.cross_channel else size)) / 2
     else:
         scale = math.sqrt(size * max(bias, -16 * bias, 1) / (alpha or 1))
     reach = 1e4 if dtype == np.float16 else 1e18
@@ -175,6 +236,9 @@ def _error(x: Array, y: Array, parameters: Parameters) -> float:
     """The largest relative error. It is infinite if no result is finite and nonzero."""
     if y.shape != x.shape or y.dtype != x.dtype or not np.any(np.isfinite(y) & (y != 0)):
         return math.inf
-    x, y = (each.reshape(*x.shape[:2], 1, -1) for each in (x, y))
+    if parameters.cross_channel:
+        x, y = (each.reshape(*x.shape[:2], 1, -1) for each in (x, y))
+    elif x.ndim != 4:
+        return math.inf
     case = Case([x.astype(np.float64)], y, parameters, Tolerance.of([y], atol=0))
     return case.compare().worst.error

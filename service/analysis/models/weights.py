@@ -3,11 +3,13 @@
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from onnx import TensorProto
+from google.protobuf.message import Message
+from onnx import ModelProto, TensorProto
 from onnx.external_data_helper import ExternalDataInfo
 
+from service.analysis.models.onnx import load
 from service.errors import safe_repr
 
 _ALIGNMENT = 1 << 16  # runtimes map a tensor whose offset is a multiple of this
@@ -16,9 +18,9 @@ _ALIGNMENT = 1 << 16  # runtimes map a tensor whose offset is a multiple of this
 class Weights:
     """The external tensors of the model that was read from `path`, by the file that holds them."""
 
-    def __init__(self, model: Any, path: Path) -> None:
+    def __init__(self, model: ModelProto, path: Path) -> None:
         self._path = path
-        self.files: dict[Path, list[Any]] = {}
+        self.files: dict[Path, list[TensorProto]] = {}
         for tensor in _external_tensors(model):
             file = path.parent / ExternalDataInfo(tensor).location
             self.files.setdefault(file.resolve(), []).append(tensor)
@@ -53,7 +55,12 @@ class Weights:
                     tensor.external_data.add(key=key, value=str(value))
 
 
-def _external_tensors(message: Any) -> Iterator[Any]:
+def files_of(path: Path) -> list[Path]:
+    """The files that hold the weights of the model at this path."""
+    return list(Weights(load(path), path).files)
+
+
+def _external_tensors(message: Message) -> Iterator[TensorProto]:
     """Yield the external tensors of initializers, attributes, subgraphs and functions."""
     if isinstance(message, TensorProto):
         if message.data_location == TensorProto.EXTERNAL:

@@ -1,0 +1,111 @@
+"""The whole of a rewrite: read the model, change it, verify it and write it."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from service.analysis.models import onnx as onnx_models
+from service.analysis.models import verify
+from service.analysis.models.graphs import Reader
+from service.analysis.models.rewrite import LayerResult, rewrite, with_opset
+from service.analysis.models.weights import Weights
+from service.cli.descriptor_files import chosen, naming
+from service.cli.model_files import ONNX, explaining_formats, read_model, weights_files
+from service.cli.outputs import check_output, replacing
+from service.cli.tensor_files import read_named
+from service.cli.terminal import UsageError
+from service.errors import LrnError
+from service.spec.arrays import Array
+
+
+class Request(NamedTuple):
+    model: Path
+    output: str
+    to: str
+    layer: str | None
+    opset: int | None
+    verify: bool
+    inputs: str | None  # a tensor file to verify with
+    rtol: float | None
+
+
+class Outcome(NamedTuple):
+    layers: dict[str, LayerResult]
+    verdict: verify.Verdict | None  # the output was written unless this has a failure
+
+
+class _RejectedError(Exception):
+    """The new model failed its verification, so it must not replace the output."""
+
+
+def rewrite_file(request: Request) -> Outcome:
+    path, output = request.model, request.output
+    in_place = check_output(output) == path.resolve()
+    with explaining_formats(path, "only ONNX models"):
+        layers, data = _rewritten(request)
+    model = onnx.load_from_string(data)
+    weights = Weights(model, path)
+    # A model that is its own output keeps its weight files.
+    paths = [_weights_path(output), output] if weights.files and not in_place else [output]
+    inputs = _inputs(request, model, layers) if request.verify else None
+    verdict = None
+    with (
+        suppress(_RejectedError),
+        replacing(*paths, keep=[*weights.files], sources=[path, *weights.files]) as files,
+    ):
+        folder = path.parent
+        if len(files) > 1:
+            weights.copy_to(files[0], Path(paths[0]).name)
+            files[0].flush()
+            data, folder = onnx_models.serialized(model), Path(files[0].name).parent
+        if inputs is not None:
+            old, new = verify.Runnable(path, path.parent), verify.Runnable(data, folder)
+            verdict = verify.verify(old, new, inputs, request.rtol, partial(_nudged, request))
+            if verdict.failure:
+                raise _RejectedError
+        files[-1].write(data)
+    return Outcome(layers, verdict)
+
+
+def _rewritten(request: Request, nudge: int = 0) -> tuple[dict[str, LayerResult], bytes]:
+    return read_model(request.model, ONNX, partial(_rewrite_in_child, request, nudge))
+
+
+def _rewrite_in_child(request: Request, nudge: int) -> tuple[dict[str, LayerResult], bytes]:
+    path = request.model
+    model = onnx_models.load(path)
+    Weights(model, path).check()
+    if request.opset:
+        with naming(path):
+            model = with_opset(model, request.opset)
+    reader = Reader(model, path.parent)
+    layers = chosen(path, onnx_models.find(reader), request.layer)
+    results = rewrite(reader, layers, request.to, nudge)
+    return results, onnx_models.serialized(model)
+
+
+def _nudged(request: Request, direction: int) -> verify.Runnable:
+    _, data = _rewritten(request, direction)
+    return verify.Runnable(data, request.model.parent)
+
+
+def _inputs(
+    request: Request, model: onnx.ModelProto, layers: dict[str, LayerResult]
+) -> dict[str, Array]:
+    types = verify.input_types(model)
+    if request.inputs:
+        return verify.fitted_inputs(types, read_named(request.inputs, list(types)))
+    rewritten = [each.parameters for each in layers.values() if each.parameters]
+    return verify.seeded_inputs(types, rewritten)
+
+
+def _weights_path(output: str) -> str:
+    """Where the output's weights go. A file there is replaced only along with its own model."""
+    path = Path(f"{output}.data")
+    with suppress(LrnError, OSError):
+        if not path.exists() or path.resolve() in weights_files(Path(output)):
+            return str(path)
+    raise UsageError(f"--output: its weights would replace {path}, which may be another model's")
