@@ -1,8 +1,6 @@
 """Two replicas behind a real nginx, with deploy/nginx.conf, under load from the SDK."""
 
 import json
-import shutil
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -13,24 +11,16 @@ import pytest
 from service import Client
 from service.errors import LimitExceededError
 from tests.deploy.load import steady_load
+from tests.deploy.nginx import answers, needs_nginx, running_nginx
 from tests.oracle import assert_close, lrn
 from tests.samples import STRONG, tensor
-from tests.servers import ROOT, free_port, running_server, wait_until
+from tests.servers import running_server, wait_until
 
-NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not NGINX, reason="nginx is not installed")]
+pytestmark = [pytest.mark.slow, needs_nginx]
 
 SETTINGS = {"backend": "numpy", "access_log": True, "log_format": "json", "max_body_bytes": "16MiB"}
 CALLERS = 2
 LARGE = tensor((4, 96, 55, 55))  # beyond nginx's default limit of 1 MB
-
-
-def answers(url):
-    try:
-        httpx.get(f"{url}/health/live", trust_env=False)
-    except httpx.TransportError:
-        return False
-    return True
 
 
 def served(replica):
@@ -47,19 +37,7 @@ class Site:
     def __init__(self, stack, folder):
         self.stack = stack
         self.replicas = [self.start_replica(), self.start_replica()]
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        config = (ROOT / "deploy/nginx.conf").read_text()
-        ports = {8080: port, 8001: self.replicas[0].port, 8002: self.replicas[1].port}
-        for example, actual in ports.items():
-            assert config.count(f"127.0.0.1:{example}") == 1
-            config = config.replace(f"127.0.0.1:{example}", f"127.0.0.1:{actual}")
-        (folder / "nginx.conf").write_text(config)
-        nginx = subprocess.Popen([NGINX, "-p", folder, "-c", folder / "nginx.conf"])
-        stack.callback(nginx.wait, 10)
-        stack.callback(nginx.terminate)
-        wait_until(lambda: nginx.poll() is not None or answers(self.url))
-        assert nginx.poll() is None
+        self.url = stack.enter_context(running_nginx(folder, *self.replicas))
 
     def start_replica(self, port=None):
         return self.stack.enter_context(running_server(port=port, **SETTINGS))

@@ -1,4 +1,4 @@
-"""/docs and CORS in a real browser that can reach nothing but loopback."""
+"""/docs, and which pages may call, in a real browser that can reach nothing but loopback."""
 
 import http.server
 import json
@@ -10,10 +10,14 @@ from contextlib import contextmanager
 import pytest
 
 from tests import requests
+from tests.deploy.nginx import needs_nginx, running_nginx
 from tests.samples import tensor
-from tests.servers import ROOT, running_server
+from tests.servers import ROOT, free_port, running_server, wait_until
 
 pytestmark = pytest.mark.peers
+
+NAME = "page.test"  # the browser is told that this name leads to 127.0.0.1
+BODY = json.dumps(json.loads((ROOT / "tests/data/request.json").read_bytes()))
 
 
 @pytest.fixture(scope="module")
@@ -31,13 +35,12 @@ def page():
         pytest.skip("no Chromium on PATH")
     requested = []
     with sync_playwright() as playwright:
-        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        offline = f"--host-resolver-rules=MAP {NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         page = playwright.chromium.launch(executable_path=chromium, args=[offline]).new_page()
         page.on("request", lambda request: requested.append(request.url))
         yield page
-    assert [
-        url for url in requested if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))
-    ] == []
+    local = ("http://127.0.0.1:", f"http://{NAME}:", "data:", "blob:")
+    assert [url for url in requested if not url.startswith(local)] == []
 
 
 @contextmanager
@@ -150,7 +153,6 @@ _FETCH = """async ([url, body, key]) => {
 
 
 def test_only_a_named_origin_may_call(page):
-    body = json.dumps(json.loads((ROOT / "tests/data/request.json").read_bytes()))
     with (
         website() as named,
         website() as other,
@@ -158,11 +160,59 @@ def test_only_a_named_origin_may_call(page):
     ):
         page.goto(named)
         status, reply, backend, timing = page.evaluate(
-            _FETCH, [f"{server.url}/lrn", body, "secret"]
+            _FETCH, [f"{server.url}/lrn", BODY, "secret"]
         )
         assert (status, reply["output"], backend) == (200, [0.4, 0.2, 0.5], "numpy")
         assert "compute;dur=" in timing
-        status, reply, *_ = page.evaluate(_FETCH, [f"{server.url}/lrn", body, "wrong"])
+        status, reply, *_ = page.evaluate(_FETCH, [f"{server.url}/lrn", BODY, "wrong"])
         assert (status, reply["code"]) == (401, "unauthorized")
         page.goto(other)
-        assert page.evaluate(_FETCH, [f"{server.url}/lrn", body, "secret"]) == "TypeError"
+        assert page.evaluate(_FETCH, [f"{server.url}/lrn", BODY, "secret"]) == "TypeError"
+
+
+# The browser sends this POST from any page, and needs permission only to show the reply.
+_PLAIN_POST = """([url, body]) => fetch(url, {method: "POST", body}).then(
+    reply => reply.json().then(document => [reply.status, document.output ?? document.code]),
+    error => error.name,
+)"""
+
+
+def test_with_no_key_another_sites_page_gets_nothing_computed(page):
+    with (
+        website() as named,
+        website() as other,
+        running_server(backend="numpy", cors_origins=named) as server,
+    ):
+        refusals = 'lrn_refusals_total{code="forbidden"}'
+        request = [f"{server.url}/lrn", BODY]
+        # The first differs from the server only in its port.
+        for count, site in enumerate([other, other.replace("127.0.0.1", NAME)], 1):
+            page.goto(site)
+            assert page.evaluate(_PLAIN_POST, request) == "TypeError"
+            wait_until(lambda count=count: server.metric(refusals) == count)
+        assert server.metric('lrn_stage_seconds_count{stage="compute"}') == 0
+        page.goto(named)
+        assert page.evaluate(_PLAIN_POST, request) == [200, [0.4, 0.2, 0.5]]
+
+
+def test_a_page_whose_name_now_leads_to_the_server_is_refused(server, page):
+    """After DNS rebinding, the browser takes the page and the server for one origin."""
+    page.goto(f"http://{NAME}:{server.port}/health/live")
+    assert page.evaluate(_PLAIN_POST, ["/lrn", BODY]) == [403, "forbidden"]
+    assert page.evaluate("fetch('/v2/systemsharedmemory/status').then(it => it.status)") == 403
+
+
+@needs_nginx
+@pytest.mark.parametrize(
+    ("host", "is_named", "status"),
+    [("127.0.0.1", False, 200), (NAME, False, 403), (NAME, True, 200)],
+)
+def test_the_docs_behind_nginx(page, tmp_path, host, is_named, status):
+    port = free_port()
+    origin = f"http://{host}:{port}"
+    with (
+        running_server(backend="numpy", cors_origins=origin if is_named else "") as server,
+        running_nginx(tmp_path, server, server, port),
+    ):
+        page.goto(origin)
+        assert try_out(page, page.locator("#operations-Operator-lrn")) == {status}
