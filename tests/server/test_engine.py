@@ -1,9 +1,10 @@
 """The engine's own threads: the pools for work, and the housekeeper."""
 
 import asyncio
+import sys
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,10 +13,17 @@ import pytest
 from service.core import engine as engine_module
 from service.core.engine import Engine
 from service.core.settings import Settings
+from service.errors import BackendUnavailableError
 from service.kernels import threads
+from tests.kernels import test_backend_interface
+from tests.kernels.plain_backend import PlainBackend
+from tests.regions import shared_file
+from tests.server.test_embedding import KEY
 from tests.servers import repeating, wait_until
 
 KIB, MIB = 1 << 10, 1 << 20
+
+serving = test_backend_interface.serving
 
 
 @pytest.fixture
@@ -71,19 +79,37 @@ def test_workers_share_the_threads(monkeypatch, total, workers, each):
         assert threads.thread_count() == each
 
 
-def test_a_chore_that_fails_does_not_end_the_housekeeping(engine, monkeypatch):
-    logged, done = [], []
-    monkeypatch.setattr(engine_module._logger, "exception", logged.append)
-    engine._chores.put(lambda: 1 / 0)
-    engine._chores.put(lambda: done.append(True))
-    engine.start()
-    wait_until(lambda: done)
-    assert logged == ["housekeeping failed"]
+class SlowToUnpin(PlainBackend):
+    """Letting go of a region takes a while, as it does on a GPU, and may fail."""
+
+    def __init__(self):
+        self.unpinned, self.is_lost = 0, False
+
+    @contextmanager
+    def pinned(self, memory):
+        yield True
+        time.sleep(0.03)
+        self.unpinned += 1
+        assert self.unpinned > 1, "the first one fails"
+
+    def check_health(self):
+        if self.is_lost:
+            raise BackendUnavailableError("the device is lost")
 
 
-def test_a_stream_of_chores_does_not_keep_the_device_from_being_checked(engine, monkeypatch):
-    checked = threading.Event()
-    monkeypatch.setattr(engine.backend, "check_health", checked.set)
-    engine.start()
-    with repeating(lambda: engine._chores.put(lambda: time.sleep(0.03))):
-        assert checked.wait(20)
+@pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
+def test_a_lost_device_is_noticed_although_cleanups_fail_and_keep_coming(serving, caplog):
+    def use_a_region():
+        url, region = "/v2/systemsharedmemory/region/a", {"key": path.name, "byte_size": 8}
+        assert call("POST", url=f"{url}/register", json=region, headers=KEY).status_code == 200
+        assert call("POST", url=f"{url}/unregister", headers=KEY).status_code == 200
+
+    with (
+        serving(SlowToUnpin, shared_memory=True, api_key="sesame") as (engine, call),
+        shared_file(8) as (path, _),
+        repeating(use_a_region),
+    ):
+        wait_until(lambda: engine.backend.unpinned > 1)
+        assert "the first one fails" in caplog.text
+        engine.backend.is_lost = True
+        wait_until(lambda: call("GET", url="/health/live").status_code == 503)
