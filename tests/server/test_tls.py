@@ -74,6 +74,18 @@ def test_a_connection_that_the_server_ends_is_freed_without_the_clients_help(tls
         wait_until(lambda: {each.status for each in sockets()} == {"LISTEN"}, 10)
 
 
+def test_a_client_that_stops_reading_is_cut_off_wherever_the_rest_of_its_reply_waits(tls):
+    """By its size, the rest waits in the kernel's buffer, the socket's or the TLS layer's."""
+    context, settings = tls
+    with running_server(download_timeout_seconds=1, **settings) as server, ExitStack() as stack:
+        for kibibytes in range(256, 6000, 128):
+            x = np.zeros((1, 1, kibibytes, 256), np.float32)
+            connection = stack.enter_context(connect(server, context))
+            connection.sendall(head(x, Connection="close") + x.tobytes())
+        sockets = psutil.Process(server.process.pid).net_connections
+        wait_until(lambda: {each.status for each in sockets()} == {"LISTEN"}, 10)
+
+
 def test_an_ended_connections_memory_is_free_without_the_garbage_collector(tls):
     context, settings = tls
     program = "import gc; gc.disable(); from service.cli import main; main(['serve'])"

@@ -36,15 +36,15 @@ if sys.platform == "linux":
     from termios import TIOCOUTQ
 
 MAX_HEADER_BYTES = 128 << 10
-MAX_HEADER_FIELDS = 1000  # each takes the event loop a microsecond
+MAX_HEADER_FIELDS = 1000  # parsing more would hold up the event loop
 
 _SMALL_READ_BYTES = 32 << 10
-_FIELD_BYTES = 128  # the Python objects of one parsed header
+_FIELD_BYTES = 128  # the memory that the Python objects of one parsed header take
 _PROGRESS_SECONDS = 0.1
 _LONG_HEADER_PAUSE_SECONDS = 0.25
 _LINGER_SECONDS = 2
 _NO_TARGET = memoryview(b"")
-_read_buffer = memoryview(bytearray(256 << 10))  # shared: each read is copied out at once
+_read_buffer = memoryview(bytearray(256 << 10))  # safe to share: each read is copied out at once
 
 
 class BufferedHttpProtocol(asyncio.BufferedProtocol):
@@ -69,7 +69,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(**uvicorn_arguments)
         self._limits, self._settings, self._log = limits, limits.settings, log
         self._in_headers = self._reading_into_target = False
-        # Both last until the app has finished its reply.
+        # Once set, these two stay true until the app has finished its reply.
         self._answering = self._has_whole_request = False
         self._timer: asyncio.TimerHandle | None = None
         self._unparsed = b""
@@ -90,12 +90,12 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         if self._has_uvloop_tls:
-            # It keeps our methods, and that cycle would hold its large buffers until a collection.
+            # uvloop's TLS layer refers back to us. Break the cycle, to free its large buffers now.
             self.transport.set_protocol(asyncio.BufferedProtocol())
         self._unset_keepalive_if_required()
         self._cancel_timer()
         self._limits.forget(self)
-        # The scope refers back to this object, so what it holds would wait for the collector.
+        # The scope refers back to us too, so drop what we hold without waiting for the collector.
         self.lost, self._unparsed, self.headers, self.url = True, b"", [], b""
         self._answering = self._has_whole_request = False
         self.scope = self.cycle = None  # type: ignore[assignment]
@@ -164,7 +164,7 @@ class Connection(HttpToolsProtocol):
             self._refuse(LimitExceededError(f"headers: expected at most {MAX_HEADER_BYTES} bytes"))
 
     def _ignore_upgrade(self) -> None:
-        """Parse the headers again without `Upgrade`, after which the parser drops the body.
+        """Parse the headers again without `Upgrade`, because it makes the parser drop the body.
 
         Java's client sends `Upgrade: h2c` by default.
         """
@@ -189,7 +189,7 @@ class Connection(HttpToolsProtocol):
         self._in_headers, self._header_bytes, self.body_bytes = True, 0, 0
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._in_headers:  # a trailer must not pass for a header
+        if not self._in_headers:  # ignore trailers, or they would count as headers
             return
         if len(self.headers) == MAX_HEADER_FIELDS:
             error = LimitExceededError(f"headers: expected at most {MAX_HEADER_FIELDS} fields")
@@ -235,7 +235,7 @@ class Connection(HttpToolsProtocol):
         self._finish_tls_close()
         if self.lost:
             return
-        self._limits.forget(self)  # tracked again below, it becomes the last to be evicted
+        self._limits.forget(self)  # tracking it again below makes it the last to be evicted
         self._header_bytes = self.body_bytes = 0
         if self._unparsed and not self.transport.is_closing():
             self._parse()
@@ -264,7 +264,7 @@ class Connection(HttpToolsProtocol):
         return not self.flow.write_paused
 
     def unsent_bytes(self) -> int:
-        """The bytes that the client has yet to take. Linux's own buffer may hold megabytes."""
+        """Count the bytes that the client has not yet taken, with those in Linux's own buffer."""
         if self.lost:
             return 0
         count = self.transport.get_write_buffer_size()
@@ -295,7 +295,7 @@ class Connection(HttpToolsProtocol):
         self._abandon_request()
         if self.parser is None:  # already closed
             return
-        if self.transport.get_write_buffer_size():
+        if self.transport.get_write_buffer_size() or self.transport.is_closing():
             self.transport.abort()
         else:
             self.transport.close()
@@ -318,6 +318,7 @@ class Connection(HttpToolsProtocol):
         elif underlying := self.transport.get_extra_info("socket"):
             with suppress(OSError), underlying.dup() as copy:  # uvloop's own has no `shutdown`
                 copy.shutdown(socket.SHUT_RD)
+            self._watch_flush()  # encrypted bytes may still wait, in a buffer that we cannot see
 
     # Limits and deadlines
 
@@ -364,7 +365,7 @@ class Connection(HttpToolsProtocol):
 
     def _flush_expired(self, unsent_before: int) -> None:
         self._timer = None
-        waiting = self.transport.get_write_buffer_size()
+        waiting = self.transport.get_write_buffer_size() or self.transport.is_closing()
         if self._in_headers or (waiting and self.unsent_bytes() == unsent_before):
             self.hang_up()
         elif waiting:
@@ -408,7 +409,7 @@ class Connection(HttpToolsProtocol):
 class _HeadWithBody:
     """A transport for one reply, which sends its head together with the start of its body.
 
-    uvicorn writes them apart. That costs a second packet, and wakes the client twice.
+    uvicorn writes them separately. That costs a second packet, and wakes the client twice.
     """
 
     _head: bytes | None = None  # empty once it has been sent
@@ -435,6 +436,6 @@ def _next_blank_line(data: bytes, start: int) -> int:
     if start < 3 and (found := data.find(b"\n", start, 3)) >= 0:
         return found + 1  # the blank line may have begun in the last read
     start = max(0, start - 2)
-    first = data.find(b"\r", start)  # a search for one byte crosses a long header far faster
+    first = data.find(b"\r", start)  # searching for a single byte is much faster
     found = first if first < 0 else data.find(b"\r\n\r\n", first)
     return len(data) if found < 0 else found + 4
