@@ -14,7 +14,6 @@ from service.core.settings import Settings
 from service.spec.descriptor import LrnDescriptor, LrnGradDescriptor
 from service.version import __version__
 from service.web import lrn_bodies, openapi, ops_routes, region_routes, v2_routes
-from service.web.connections.balancing import BalancingMiddleware
 from service.web.cors import CorsMiddleware
 from service.web.exchange import Exchange
 from service.web.lrn_openapi import binary_form, json_form, npy_form, validation
@@ -104,8 +103,6 @@ def app_around(engine: Engine) -> FastAPI:
     for each in (v2_routes.router, region_routes.router, ops_routes.router):
         app.include_router(each)
     app.add_middleware(ServiceMiddleware, engine=engine)
-    if engine.workers.size > 1:
-        app.add_middleware(BalancingMiddleware)
     if settings.cors_origins:  # added last, so that it runs first: a preflight carries no key
         app.add_middleware(CorsMiddleware, origins=settings.cors_origins)
     models = (LrnDescriptor, LrnGradDescriptor, *REQUEST_MODELS)

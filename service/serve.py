@@ -32,13 +32,15 @@ from service.web.connections.limits import ConnectionLimits
 from service.web.connections.listeners import bound_sockets, url_of
 from service.web.connections.uvicorn_protocol import BufferedHttpProtocol
 
-# Longer than the idle time of common proxies and load balancers, so that they close first.
+# Common proxies and load balancers close an idle connection sooner, so they never reuse a dead one.
 _KEEP_ALIVE_SECONDS = 75
-# uvloop accepts one connection a turn from each descriptor. Under load a turn is slow, so with one
-# descriptor a probe would wait long behind a burst of connections. Windows has no uvloop.
+# A connection stays with one worker. Ending it now and then lets an idle worker take the client.
+_WORKER_CONNECTION_SECONDS = 5
+# In each pass of its loop, uvloop accepts only one connection from a descriptor. With copies of it,
+# a health probe does not wait long behind a burst of connections. Windows has no uvloop.
 _LISTENER_COPIES = 0 if sys.platform == "win32" else 15
 _WATCH_SECONDS = 0.25
-_EXIT_GRACE_SECONDS = 1  # after the shutdown timeout, for cutting requests off and logging them
+_EXIT_GRACE_SECONDS = 1  # time after the shutdown timeout to cut requests off and log them
 
 _logger = logging.getLogger("lrn")
 _at_exit = ExitStack()
@@ -90,10 +92,10 @@ class _Server(uvicorn.Server):
     def start(self, listeners: list[socket.socket]) -> NoReturn:
         engine, workers = self._engine, self._engine.workers
         threading.Thread(target=self._watch, name="lrn-watch", daemon=True).start()
-        # NumPy never stands in for a named back end, nor in a worker that joins a ready server.
+        # NumPy may answer during the warm-up only under `auto`, and only until the server is ready.
         if engine.settings.backend != "auto" or (workers.size > 1 and workers.all_warm()):
             engine.warm_up()
-        gc.freeze()  # so that a full collection does not walk every import while requests wait
+        gc.freeze()  # otherwise requests wait while the collector scans every imported module
         self.run(listeners)
         raise OSError("the server stopped before it had started")
 
@@ -144,7 +146,7 @@ class _Server(uvicorn.Server):
         return workers.heartbeat(responsive, partial(worker_metrics, self._engine))
 
     def _exit(self) -> NoReturn:
-        self._heartbeat()  # the parent keeps the last counts
+        self._heartbeat()  # this gives the parent our final metrics
         _exit_now(1 if self._engine.failure else 0)
 
 
@@ -161,6 +163,7 @@ def _config(engine: Engine) -> uvicorn.Config:
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        limit_connection_max_age=_WORKER_CONNECTION_SECONDS if settings.workers > 1 else None,
         timeout_lame_duck=settings.drain_seconds,
         timeout_graceful_shutdown=settings.shutdown_timeout_seconds,
         ssl_certfile=settings.ssl_certfile,
@@ -179,8 +182,8 @@ def _config(engine: Engine) -> uvicorn.Config:
 def _key_password(settings: Settings) -> str | None:
     if settings.ssl_keyfile_password:
         return settings.ssl_keyfile_password.get_secret_value()
-    # Without one, OpenSSL asks on the terminal, where workers would all ask at once and hang.
-    # uvicorn drops an empty password, so they get a wrong one.
+    # With no password, OpenSSL prompts on the terminal, and several workers would hang there.
+    # A wrong password makes them fail instead. An empty one would not do, as uvicorn ignores it.
     return "unset" if settings.workers > 1 else None
 
 

@@ -103,6 +103,7 @@ class Simulation:
         with closing(self.engine), closing(_Loop()) as loop, pytest.MonkeyPatch.context() as patch:
             clock = SimpleNamespace(monotonic=loop.time, perf_counter=loop.time)
             for name, module in sys.modules.copy().items():
-                if name.startswith("service.web.") and getattr(module, "time", None) is time:
+                is_server = name.startswith(("service.web.", "uvicorn.protocols."))
+                if is_server and getattr(module, "time", None) is time:
                     patch.setattr(module, "time", clock)
             return loop.run_until_complete(run_and_hang_up())

@@ -128,21 +128,24 @@ def test_a_request_waits_for_memory_until_the_queues_timeout():
     assert server.run(client) == (503, pytest.approx(3))
 
 
-def test_a_crowded_worker_ends_at_most_four_connections_a_second(monkeypatch):
+@pytest.mark.parametrize(
+    ("workers", "seconds", "ends"), [(2, 4, False), (2, 6, True), (1, 60, False)]
+)
+def test_with_workers_a_reply_ends_an_old_connection(monkeypatch, workers, seconds, ends):
+    """The client then connects again, and whichever worker is idle accepts it."""
     monkeypatch.setattr(threads, "_chosen", None)
-    server = Simulation(workers=2)
+    server = Simulation(workers=workers)
 
     async def client():
-        await (await server.connect()).send(head(zeros(1)))
-        ended = 0
-        for _ in range(100):
-            await asyncio.sleep(0.02)
-            connection = await server.connect()
+        connection = await server.connect()
+        for pause in (0, seconds):
+            await asyncio.sleep(pause)
             await connection.send(PROBE)
-            ended += b"connection: close" in await connection.read()
-        return ended, server.now
+            reply = await connection.read()
+            assert reply.startswith(b"HTTP/1.1 200")
+        return b"connection: close" in reply
 
-    assert server.run(client) == (8, pytest.approx(2))
+    assert server.run(client) == ends
 
 
 @pytest.mark.slow

@@ -123,18 +123,6 @@ def test_metrics_add_up(pair):
         assert metric(pair, "process_start_time_seconds") < time.time()
 
 
-def test_only_a_crowded_worker_hands_a_connection_over(pair):
-    worker = workers_of(pair)[0]
-    with connect_to(pair, worker) as slow, connect_to(pair, worker) as quick:
-        quick.sendall(head(X) + X.tobytes())
-        assert read_reply(quick)[1]["Connection"] is None
-        slow.sendall(head(X, Expect="100-continue"))
-        assert slow.recv(100).startswith(b"HTTP/1.1 100")
-        quick.sendall(head(X) + X.tobytes())
-        status, headers, body = read_reply(quick)
-        assert (status, headers["Connection"], len(body)) == (200, "close", X.nbytes)
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
 def test_each_worker_accepts_a_burst_as_one_process_does(pair, small_server):
     def listening(process):
