@@ -21,6 +21,7 @@ from benchmarks.http_requests import (
     checked_request,
     connect,
     medians,
+    peer_server,
     post,
     settled_server,
     timed,
@@ -29,12 +30,11 @@ from benchmarks.http_scaling import shared, start, workers
 from service.kernels.registry import choose
 from service.spec.arrays import Array
 from tests.samples import tensor
-from tests.servers import running_server, wait_until
+from tests.servers import wait_until
 
 # Each with the connections that wrk opens.
 SHAPES = {(1, 8, 4, 4): 8, (1, 96, 55, 55): 4, (32, 96, 55, 55): 1, (5, 50, 37, 46): 4}
 ROUNDS, SECONDS = 3, 3
-PEER = ("-m", "benchmarks.http_peers")
 
 
 def verify_echo(result: Array, x: Array, *_: Any, **__: Any) -> None:
@@ -65,7 +65,7 @@ def rates(report: Report) -> None:
     with ExitStack() as stack:
 
         def peer(name: str, python: str = sys.executable) -> Any:
-            return stack.enter_context(running_server((python, *PEER, name), tracebacks=True))
+            return stack.enter_context(peer_server(name, python))
 
         ours = stack.enter_context(settled_server())
         entrants = {

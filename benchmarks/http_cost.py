@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.common import Report, label
+from benchmarks.common import Report, label, verify_peer
 from benchmarks.http_requests import (
     Request,
     by_reference,
@@ -15,6 +15,7 @@ from benchmarks.http_requests import (
     checkouts,
     connect,
     medians,
+    peer_server,
     post,
     settled_server,
 )
@@ -23,6 +24,7 @@ from tests.samples import tensor
 TINY, IMAGE, BATCH = (1, 8, 4, 4), (1, 96, 55, 55), (32, 96, 55, 55)
 CASES = [(TINY, form) for form in ("binary", "npy", "base64", "numbers", "triton", "system")]
 CASES += [(IMAGE, "binary"), (IMAGE, "base64"), (BATCH, "binary")]
+PEER = "FastAPI + ORT"
 ROUNDS, CPU_SECONDS = 7, 0.2
 
 
@@ -44,11 +46,13 @@ def cpu_microseconds(server: Any, connection: HTTPConnection, request: Request) 
 
 
 def cost(report: Report) -> None:
+    beside_peer = []
     with ExitStack() as stack:
         servers = {
             name: stack.enter_context(settled_server(cwd=checkout, shared_memory=True))
             for name, checkout in checkouts().items()
         }
+        peer = stack.enter_context(peer_server("onnxruntime"))
         for shape, form in CASES:
             x, measures = tensor(shape), {}
             with ExitStack() as held:
@@ -60,8 +64,17 @@ def cost(report: Report) -> None:
                     )
                     connection = held.enter_context(connect(server))
                     measures[name] = partial(cpu_microseconds, server, connection, request)
+                if form == "binary":  # the peer has no other form
+                    request = checked_request(peer, x, form, verify_peer)
+                    connection = held.enter_context(connect(peer))
+                    measures[PEER] = partial(cpu_microseconds, peer, connection, request)
                 found = medians(measures, ROUNDS)
+            if theirs := found.pop(PEER, None):
+                ratios = {name: ours / theirs for name, ours in found.items()}
+                beside_peer.append({"Tensor": label(shape), PEER: theirs} | ratios)
             if "Baseline" in found:
                 found["Ratio"] = found["This checkout"] / found["Baseline"]
             row = {"Tensor": label(shape), "Form": form} | found
             report.add("The server's CPU time for a request: microseconds", row)
+    for row in beside_peer:
+        report.add(f"The same in the binary form, over that of {PEER}", row)

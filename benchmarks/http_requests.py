@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -113,6 +114,11 @@ def settled_server(**settings: Any) -> Iterator[Any]:
     with running_server(**settings) as server:
         server.wait_until_compiled(settings.get("workers", 1))
         yield server
+
+
+def peer_server(name: str, python: str = sys.executable) -> Any:
+    """One of the servers in http_peers.py."""
+    return running_server((python, "-m", "benchmarks.http_peers", name), tracebacks=True)
 
 
 def medians(measures: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:

@@ -18,6 +18,7 @@ from service.web.cors import CorsMiddleware
 from service.web.exchange import Exchange
 from service.web.lrn_openapi import binary_form, json_form, npy_form, validation
 from service.web.middleware import ServiceMiddleware
+from service.web.routing import DirectRoute
 from service.web.schemas import REQUEST_MODELS
 from service.web.transfer import transfer_of
 
@@ -28,7 +29,9 @@ _DESCRIPTION = (
     "`Output = Input / (Bias + Alpha / LocalSize * sum of Input^2 over the local region) ^ Beta`."
 )
 
-router = APIRouter(tags=["Operator"], generate_unique_id_function=lambda route: route.name)
+router = APIRouter(
+    tags=["Operator"], route_class=DirectRoute, generate_unique_id_function=lambda route: route.name
+)
 
 
 # The body's form follows from its Content-Type at every path. The longer paths are there for
@@ -88,20 +91,20 @@ def app_around(engine: Engine) -> FastAPI:
             engine.check_alive()
             yield
 
+    routers = (router, v2_routes.router, region_routes.router, ops_routes.router)
     app = FastAPI(
         title="lrn-service",
         version=__version__,
         description=_DESCRIPTION,
         servers=[{"url": settings.root_path or "/"}],
-        routes=router.routes,  # an included router would take longer to match, at every request
+        # With `include_router`, every request would take longer to find its route.
+        routes=[route for each in routers for route in each.routes],
         lifespan=lifespan,
         openapi_url=None,  # this turns off FastAPI's own pages too
         redirect_slashes=False,
         exception_handlers={HTTPException: _leave_to_middleware},
     )
     app.state.engine = engine
-    for each in (v2_routes.router, region_routes.router, ops_routes.router):
-        app.include_router(each)
     app.add_middleware(ServiceMiddleware, engine=engine)
     if settings.cors_origins:  # added last, so that it runs first: a preflight carries no key
         app.add_middleware(CorsMiddleware, origins=settings.cors_origins)

@@ -11,6 +11,7 @@ from service.version import __version__
 from service.web import openapi, ops_routes, region_routes, v2_bodies
 from service.web.exchange import Exchange, engine_of
 from service.web.openapi import COUNT, TEXT, Json, array_of, errors, object_of, parameter
+from service.web.routing import DirectRoute
 from service.wire import JSON
 
 _MODELS: dict[str, type[Descriptor]] = {"lrn": LrnDescriptor, "lrn_grad": LrnGradDescriptor}
@@ -41,6 +42,7 @@ def _model_route(
                 operation_id=operation_id if method == "POST" else None,
                 responses=responses or errors(401, 404, 503, inference=True),
                 openapi_extra=extra,
+                route_class_override=DirectRoute if method == "POST" else None,
             )
 
     return add
