@@ -20,7 +20,7 @@ from service.core.metrics import add_up
 HUNG_SECONDS = 30
 # A worker that exits with this status could not start, and neither would another.
 STARTUP_FAILURE = 3
-_START_ATTEMPTS = 3  # for each worker. One that crashes cannot give that status
+_START_ATTEMPTS = 3  # for each worker. A crash skips STARTUP_FAILURE, so we count failed starts
 _IMPORT_SECONDS = 120  # a worker sends no heartbeat until its imports are done
 _ROUND_SECONDS = 0.1
 
@@ -35,12 +35,12 @@ class Supervisor:
         self.stopping = False
         self.workers: list[_Worker] = []
         self.failed_starts = 0  # since a worker last became warm
-        # What the workers share. Each has a thread here, which holds the mutex while it answers.
+        # The workers share this state. One thread answers each worker, and holds the mutex for it.
         self.mutex = threading.Lock()
         self.warm: set[_Worker] = set()
         self.agreed: dict[str, int] = {}
         self.lock_holders: dict[str, _Worker] = {}
-        self.metrics: dict[_Worker | None, list[Metric]] = {}  # None: all dead workers' totals
+        self.metrics: dict[_Worker | None, list[Metric]] = {}  # dead workers' totals are at None
 
     def stop(self) -> None:
         """Make `run` return. A signal handler may call this."""
@@ -93,7 +93,7 @@ class _Worker:
         threading.Thread(target=self._answer, args=(ours,), daemon=True).start()
 
     def kill_if_hung(self) -> None:
-        # Rounds are counted, not the clock's time, so that a paused container loses no worker.
+        # Count rounds and not real time, or pausing the container would make workers look hung.
         self._seconds_left -= _ROUND_SECONDS
         if self._seconds_left < 0:
             _logger.error("worker %d does not respond; killing it", self.pid)

@@ -17,7 +17,7 @@ _MAX_QUICK_BYTES = 4 << 20
 
 
 class Lane(IntEnum):
-    QUICK = 0  # small, with its whole body here, so that no slow client can hold this lane up
+    QUICK = 0  # for small requests that have fully arrived, so no slow client can block it
     SMALL = 1
     LARGE = 2
 
@@ -71,7 +71,7 @@ class Admission:
         if not (its_turn and self._fits(reservation, size, lane)):
             if size > reservation.size:
                 return False
-            lane = reservation.lane  # it is shrinking, which its own lane always allows
+            lane = reservation.lane  # a reservation may always shrink within its own lane
         self._assign(reservation, size, lane)
         self._admit_waiters()
         return True
@@ -98,7 +98,7 @@ class Admission:
             raise OverloadedError(f"the memory budget stayed in use for {self.timeout:g} s")
 
     def _fits(self, reservation: "Reservation", size: int, lane: Lane) -> bool:
-        if self.used + size <= self._shares[lane]:  # the usual case, and quick to tell
+        if self.used + size <= self._shares[lane]:  # a shortcut for the usual case
             return True
         used = self._used.copy()
         used[reservation.lane] -= reservation.size

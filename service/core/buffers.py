@@ -25,7 +25,7 @@ Allocator = Callable[[int], Any]
 
 
 def capacity(size: int) -> int:
-    """The bytes that a buffer takes: rounded up by at most 1/16, so near sizes share blocks."""
+    """Round a size up by at most 1/16, so that buffers of similar sizes can reuse one block."""
     if size < SMALLEST_POOLED:
         return size
     step = 1 << (size.bit_length() - 5)
@@ -90,7 +90,7 @@ class BufferPool:
         """Like `reuse`, but it allocates if it must. That can block, so keep it off the loop."""
         if (reused := self.reuse(size, allocator)) is not None:
             return reused
-        self._free_trimmed()  # the old blocks and the new one could together pass the budget
+        self._free_trimmed()  # or the old blocks and the new one together could exceed the budget
         return self._lend(allocator(capacity(size)), size, allocator)
 
     def trim(self, keep_bytes: float, max_age: float = math.inf) -> None:

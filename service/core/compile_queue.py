@@ -22,7 +22,7 @@ _logger = logging.getLogger("lrn")
 class _Bar(tqdm):  # type: ignore[type-arg]
     """A bar that leaves the process as it was.
 
-    tqdm's own starts a thread that never ends, and its lock fixes multiprocessing's start method.
+    A plain tqdm starts a thread that never ends, and its lock sets multiprocessing's start method.
     """
 
     monitor_interval = 0
@@ -39,7 +39,7 @@ class CompileQueue:
         self._lock = threading.Lock()
 
     def submit(self, backend: Backend, plan: Plan) -> Future[None]:
-        """Start on a plan's kernel. All who want the same kernel share one future."""
+        """Start compiling a plan's kernel. Callers that need the same kernel share one future."""
         key = (backend.name, backend.kernel_key(plan))
         with self._lock:
             self._running = {each: it for each, it in self._running.items() if not it.done()}

@@ -34,7 +34,7 @@ from service.spec.descriptor import Descriptor
 T = TypeVar("T")
 _Chores = SimpleQueue[Callable[[], object] | None]
 
-# Under `auto`, smaller tensors stay on the CPU, where a whole request measures faster.
+# Under `auto`, smaller tensors stay on the CPU, because the trip to the GPU would take longer.
 MIN_GPU_ELEMENTS, MIN_SHARED_GPU_ELEMENTS = 200_000, 1_000_000
 # Work is sorted by these sizes into thread pools, so that short work never waits behind long work.
 _POOL_BYTES = (256 << 10, 16 << 20, math.inf)
@@ -68,7 +68,7 @@ class Engine:
         self._reset()
 
     def _reset(self) -> None:
-        """Make all that lasts from one start to its stop, and that a forked child cannot share."""
+        """Create the parts that a stop destroys. A forked child needs its own as well."""
         settings, workers = self.settings, self.workers
         self._pid, self._started = os.getpid(), False
         self._chores: _Chores = SimpleQueue()
@@ -98,7 +98,7 @@ class Engine:
             total = self.workers.agree("gpu", limit)
             self.gpu_memory_bytes = backend.limit_memory(max(total // self.workers.size, 1))
         self.backend = backend
-        # Beside a GPU, the fallback keeps the small tensors until a faster CPU back end is warm.
+        # With a GPU under `auto`, NumPy computes small tensors until a faster CPU back end is warm.
         if not (backend.on_gpu and name == "auto"):
             self.small_backend = backend
         self.regions.set_backend(backend)
@@ -119,8 +119,8 @@ class Engine:
                 self.fail(BackendUnavailableError(_FORKED_GPU))
         if not (self._started or self.failure):
             self._started = True
-            _start_thread(self._keep_house, self._chores)
-            if not self._compiling_ahead.is_alive():  # an earlier start's may be in mid-compile
+            _start_thread(self._housekeeping, self._chores)
+            if not self._compiling_ahead.is_alive():  # it may outlast an earlier stop
                 self._compiling_ahead = _start_thread(self._compile_ahead)
 
     def close(self) -> None:
@@ -129,7 +129,7 @@ class Engine:
         for pool in self._pools.values():
             pool.shutdown(wait=False, cancel_futures=True)
         chores = self._chores
-        self._reset()  # the dropped regions leave their cleanup as chores
+        self._reset()  # this drops the regions, which queue their cleanup before the None below
         chores.put(None)
 
     def job(self, descriptor: Descriptor, shared: Mapping[str, SharedTensor] = {}) -> Job:
@@ -141,11 +141,10 @@ class Engine:
     def _backend_for(self, descriptor: Descriptor, regions: Sequence[Region]) -> Backend:
         if any(region.on_gpu for region in regions):
             return self.backend
-        fewest = MIN_SHARED_GPU_ELEMENTS if regions else MIN_GPU_ELEMENTS
-        worth_gpu = math.prod(descriptor.output.sizes) >= fewest
-        return (
-            self.backend if worth_gpu and all(it.pinned for it in regions) else self.small_backend
-        )
+        min_elements = MIN_SHARED_GPU_ELEMENTS if regions else MIN_GPU_ELEMENTS
+        is_large = math.prod(descriptor.output.sizes) >= min_elements
+        is_pinned = all(region.pinned for region in regions)
+        return self.backend if is_large and is_pinned else self.small_backend
 
     async def in_thread(self, work: Callable[[], T], size: int, holds_gil: bool) -> T:
         """Run `work` in the thread pool for its `size`, which is about how many bytes it reads."""
@@ -170,7 +169,7 @@ class Engine:
 
     def _on_admission_change(self) -> None:
         admission = self.admission
-        # Idle buffers fill only what no request has reserved, and a little more.
+        # Idle buffers may use the part of the budget that is not reserved, and a little more.
         self.buffers.trim(admission.budget - admission.used + admission.budget // 16)
 
     def _compile_ahead(self) -> None:
@@ -185,8 +184,8 @@ class Engine:
         if self._started:
             _logger.info("the common kernels are all compiled")
 
-    def _keep_house(self, chores: _Chores) -> None:
-        """Do the chores as they come, and the regular checks once a second, until a None comes."""
+    def _housekeeping(self, chores: _Chores) -> None:
+        """Run queued chores, and check the back end once a second. A None in the queue ends it."""
         due = time.monotonic() + _CHECK_SECONDS
         while True:
             try:

@@ -59,7 +59,7 @@ def make_job(
         name for name, it in shared.items() if output and it is not output and it.overlaps(output)
     ]
     on_gpu = [name for name, it in shared.items() if it.region.on_gpu]
-    if on_gpu:  # repacking takes device memory then, but host operands go over whole
+    if on_gpu:  # the GPU repacks its own operands, and those on the host are packed whole
         on_host = [name for name in descriptor.operands if name not in on_gpu]
         operands = [
             descriptor.operands[name].shape_only_array(name not in unaligned) for name in on_host
@@ -80,7 +80,7 @@ def make_job(
 def _planned(
     descriptor: Descriptor, backend: Backend, max_tensor_bytes: int, unaligned: tuple[str, ...]
 ) -> Job:
-    """The job without its shared operands, which a cache must not keep alive."""
+    """Plan the job without its shared operands, because the cache must not keep them alive."""
     sizes = [max(tensor.length, tensor.packed_bytes) for tensor in descriptor.tensors]
     for name, size in zip(descriptor.tensor_names, sizes, strict=True):
         if size > max_tensor_bytes:

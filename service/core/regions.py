@@ -30,7 +30,7 @@ from service.spec.arrays import Array
 from service.spec.tensor_descriptor import TensorDescriptor
 
 MAX_REGIONS = 1024
-# Python's semaphores and NVIDIA's driver keep files there, some of them this server's.
+# Python's semaphores and NVIDIA's driver keep such files in /dev/shm, for this server too.
 _RESERVED_PREFIXES = (".", "sem.", "cuda.shm.")
 _POLL_SECONDS = 0.005
 
@@ -79,7 +79,9 @@ class SystemRegion(Region):
             super().__init__((found.st_dev, found.st_ino), offset, size, status)
             self.memory = memoryview(self._mapping)[-size:]
             self.made_by_sdk = file_name.startswith(shared_files.PREFIX)
-            if self.made_by_sdk:  # its lock is tried through this descriptor
+            if (
+                self.made_by_sdk
+            ):  # keep the file open, to see later whether its client still locks it
                 shared_files.mark_served(self._file)
                 self.cleanup.push(opened.pop_all())
 
@@ -275,7 +277,7 @@ class Regions:
         return {key: it for key, it in regions if it.on_gpu == on_gpu and name in (None, key)}
 
     def _pin(self, region: Region) -> None:
-        """Pin a region if the budget allows. The GPU then reads it about seven times as fast."""
+        """Pin a region if the budget allows. The GPU then reads it much faster."""
         pinned = sum(each.size for each in self._all() if each.pinned)
         fits = pinned + region.size <= self._settings.memory_budget_bytes
         if self._backend and fits and isinstance(region, SystemRegion):

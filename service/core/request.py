@@ -20,13 +20,13 @@ from service.wire import PIECE_BYTES, envelope
 
 T = TypeVar("T")
 
-# Every request has buffers in the socket and the parser, and pieces that are being converted.
+# Besides its tensors, a request uses buffers in the socket and the parser, and for conversions.
 _BASE_BYTES, _MAX_PIECES_BYTES = 32 << 10, 1 << 20
-# Until its descriptor is read, JSON is taken to be base64: the text, the input and the output.
+# Until the descriptor is read, assume base64, which needs the text, the input and the output.
 _JSON_EXPANSION = 1 + 3 / 4 + 3 / 4
 # Parsing one piece of numbers takes this many bytes of Python objects for each byte of text.
 _NUMBERS_EXPANSION = 48
-# Handing less than this to a thread would hold the event loop longer than doing the work does.
+# The event loop does work up to this size itself, since handing it to a thread takes longer.
 _MAX_INLINE_BYTES = 8 << 10
 
 
@@ -68,7 +68,7 @@ class LrnRequest:
         self._has_tensors = False
         self._compute_seconds = 0.0
         self._computed_at: float | None = None
-        self.backend: str | None = None  # the one that has computed the result
+        self.backend: str | None = None  # its name, once it has computed the result
 
     def close(self) -> None:
         self.release()
@@ -124,7 +124,7 @@ class LrnRequest:
         text_bytes = 0 if self._text is None else len(self._text)
         output_bytes = 0 if job.shared_output else job.descriptor.output.length
         buffers = sum(map(capacity, (text_bytes, *input_bytes, output_bytes)))
-        # Shared tensors take none of our memory. They are charged so that they too must queue.
+        # Shared tensors take none of our memory, but counting them makes such requests queue too.
         shared = min(len(job.shared) * job.tensor_bytes, self.engine.admission.budget // 16)
         parsing = _NUMBERS_EXPANSION * min(numbers_bytes, PIECE_BYTES)
         await self._reserve(buffers + parsing, shared + job.scratch_bytes)
@@ -184,14 +184,14 @@ class LrnRequest:
         start = time.perf_counter()
         try:
             if size <= _MAX_INLINE_BYTES:
-                return self._unless_abandoned(work)
+                return self._run_if_connected(work)
             return await self.engine.in_thread(
-                partial(self._unless_abandoned, work), size, holds_gil
+                partial(self._run_if_connected, work), size, holds_gil
             )
         finally:
             if self._computed_at is None:
                 self._compute_seconds += time.perf_counter() - start
 
-    def _unless_abandoned(self, work: Callable[[], T]) -> T:
+    def _run_if_connected(self, work: Callable[[], T]) -> T:
         self._body.check_connected()
         return work()

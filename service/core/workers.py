@@ -42,7 +42,7 @@ class WorkerGroup:
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
         """Keep the other workers out of the block. The lock is released if its holder dies."""
-        # Waiting in the parent would keep this worker's other threads from the pipe.
+        # Poll, because waiting in the parent would block the pipe for this worker's other threads.
         while not self._ask("try_lock", name, if_alone=True):
             time.sleep(_LOCK_RETRY_SECONDS)
         try:

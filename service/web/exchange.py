@@ -16,7 +16,7 @@ class Exchange:
     """A request for a computation. FastAPI's own parsing would read its body before admission.
 
     The middleware closes `request` when the reply has been sent. A dependency with `yield` could
-    do that too, but would add a third to the time of a small request.
+    do that too, but would slow small requests down.
     """
 
     def __init__(self, http: Request) -> None:

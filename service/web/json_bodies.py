@@ -22,7 +22,7 @@ async def read_envelope(
     """Read `length` bytes of JSON, or the whole body if it is None."""
     if length is None:
         if exchange.body.length is None:
-            await exchange.body.read_ahead()  # a short body turns out to have a length
+            await exchange.body.read_ahead()  # this finds the length of a short body
         length = exchange.body.length
     text = await exchange.request.read_json(length)
     return await exchange.request.run(lambda: envelope.split(text, tensor_keys), len(text))

@@ -40,7 +40,7 @@ async def operate(exchange: Exchange, kind: type[Descriptor]) -> Response:
     """Answer a request in whichever form it has."""
     declared = _media_type(exchange.headers)
     form = declared if declared in _FORMS else await _recognise(exchange, declared)
-    # Parameters in a place that the form does not read would be ignored without a word.
+    # Parameters in a place that the form does not read would otherwise be silently ignored.
     if form != NPY and exchange.http.scope["query_string"]:
         names = map(folded, exchange.http.query_params)
         advice = next(filter(None, map(NOT_IN_DESCRIPTORS.get, names)), "use the descriptor")
@@ -108,7 +108,7 @@ async def _binary(exchange: Exchange, kind: type[Descriptor]) -> Response:
     if await body.peek(1):
         raise binary.wrong_length(tensors, "more")
     starts = zip(tensors.items(), binary.offsets(tensors, length), strict=True)
-    # curl names the same type for text as for bytes, and text may happen to have the right length.
+    # curl sends one Content-Type for both text and bytes, and text may have the right length.
     is_text = _NUMBERS_AS_TEXT.fullmatch(memory.data, 0, min(length, 256))
     if is_text and _media_type(exchange.headers) != BINARY:
         raise _text_as_binary("numbers as text")

@@ -93,17 +93,17 @@ class ServiceMiddleware:
         try:
             await self._app(scope, transfer.receive, transfer.send)
         except BackendUnavailableError as error:
-            if transfer.request:  # from a computation it is fatal; from a probe it is not
+            if transfer.request:  # the error is fatal only if it comes from a computation
                 self._engine.fail(error)
             raise
         finally:
-            del scope[TRANSFER_KEY]  # a connection keeps its last scope, but must keep no buffer
+            del scope[TRANSFER_KEY]  # an idle connection keeps its scope, and would keep buffers
             transfer.close_request()
 
 
 def _check_key(authorization: bytes, expected_digest: bytes) -> None:
     scheme, _, key = authorization.decode("latin-1").partition(" ")
-    # Comparing digests keeps the time from telling the key's length either.
+    # Compare digests, so that the time taken does not even reveal the key's length.
     digest = hashlib.sha256(key.strip().encode()).digest()
     if not hmac.compare_digest(digest, expected_digest) or scheme.lower() != "bearer":
         raise UnauthorizedError("Authorization: expected 'Bearer' and this server's API key")

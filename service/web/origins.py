@@ -25,7 +25,7 @@ def check_origin(scope: Scope, headers: Headers, allowed: Collection[str]) -> No
 
 
 def check_host(scope: Scope, headers: Headers) -> None:
-    """Raise ForbiddenError if a page could have sent the request. Its GET may have no Origin."""
+    """Raise ForbiddenError if Host is a DNS name. A page's GET may have no Origin to check."""
     host = headers.get(b"host", b"").decode("latin-1")
     if host and _own_address(scope) and _could_be_rebound(host):
         raise ForbiddenError(
@@ -35,7 +35,7 @@ def check_host(scope: Scope, headers: Headers) -> None:
 
 
 def _could_be_rebound(host: str) -> bool:
-    """Whether this is a DNS name. Anyone can point theirs at this machine once a page is loaded."""
+    """Whether this is a DNS name, whose owner can point it at us after their page has loaded."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return name.lower() != "localhost" and _ip_address(name) is None
 

@@ -83,7 +83,7 @@ async def _read(http: Request, model: type[Model]) -> tuple[str, Model]:
     """Return a new region's name, and the body that describes it."""
     if len(name := http.path_params["name"]) > _MAX_NAME_LENGTH:
         raise InvalidDescriptorError(f"name: expected at most {_MAX_NAME_LENGTH} characters")
-    if "\N{REPLACEMENT CHARACTER}" in name:  # it stands for any bad byte, so names could collide
+    if "\N{REPLACEMENT CHARACTER}" in name:  # all bad bytes decode to it, so names could collide
         raise InvalidDescriptorError("name: expected percent-encoded UTF-8, found other bytes")
     body = await BodyReader(transfer_of(http.scope)).short_json("body")
     return name, validated(model, body, "body")

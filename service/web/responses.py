@@ -15,8 +15,8 @@ from service.wire import JSON, base64_text, numbers
 
 Piece = bytes | memoryview
 
-_SLICE_BYTES = 1 << 19  # a reader at the slowest rate must take one well within the timeout
-# This is more than a transport queues, so when the tail is accepted all before it has been sent.
+_SLICE_BYTES = 1 << 19  # a client at the minimum rate must read one well within the timeout
+# A transport queues less than this. So once it accepts the tail, it has sent all that came before.
 _TAIL_BYTES = 80 << 10
 _MIN_TEXT_PIECE_BYTES = 48 << 10
 _MAX_SHORT_NUMBERS = 1 << 13
@@ -59,7 +59,7 @@ async def numbers_reply(exchange: Exchange, document: Any, array: Array) -> Resp
     if array.size <= _MAX_SHORT_NUMBERS:
         return _WholeReply(exchange, JSON, await encode(lambda: b"".join(pieces())))
     length = None
-    if exchange.http.scope["http_version"] == "1.0":  # it has no chunks, so the length comes first
+    if exchange.http.scope["http_version"] == "1.0":  # HTTP/1.0 has no chunks, so it needs a length
         length = await encode(lambda: sum(map(len, pieces())))
     return _StreamedReply(exchange, JSON, pieces(), length, encode)
 

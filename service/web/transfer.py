@@ -26,7 +26,7 @@ class ClientGoneError(Exception):
 
 
 class Pace:
-    """A deadline: a client may not stall for `timeout`, nor lag that far behind the least rate."""
+    """A transfer's deadlines. A client may not stall for `timeout`, or be too slow on average."""
 
     def __init__(self, timeout: float, bytes_per_second: int) -> None:
         self.timeout, self.bytes_per_second = timeout, bytes_per_second
@@ -36,6 +36,7 @@ class Pace:
 
     async def wait(self, step: Awaitable[T], backlog: Callable[[], int] | None = None) -> T:
         """Await the client. While `backlog` keeps changing, it is reading and has not stalled."""
+        # The client has earned this many seconds, by being faster than the minimum rate.
         credit = self.moved / self.bytes_per_second - self.waited
         start, loop = time.perf_counter(), asyncio.get_running_loop()
         try:
@@ -113,7 +114,7 @@ class Transfer:
             self.status = message["status"]
             message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
         elif not connection and "body" in message:
-            message["body"] = bytes(message["body"])  # ASGI asks for bytes; ours takes views too
+            message["body"] = bytes(message["body"])  # only our own server also accepts views
         try:
             if connection and connection.can_send:
                 await self._send(message)

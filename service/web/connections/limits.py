@@ -18,7 +18,7 @@ class Evictable(Protocol):
 class ConnectionLimits:
     """Tracks the connections that are idle or whose request is unfinished, oldest first.
 
-    Beyond a limit the oldest of those are closed, so that a new client always gets in.
+    When a limit is reached, the oldest are closed, so that a new client always gets in.
     """
 
     def __init__(self, settings: Settings) -> None:

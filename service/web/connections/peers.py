@@ -71,7 +71,7 @@ def _user_of_tcp(client: Address, server: Address) -> int | None:
     except (OSError, ValueError, struct.error):
         return None
     # With no such connection, the kernel gives an error or whoever listens on the client's port.
-    # A socket that its program has closed has no inode, and soon passes for root's.
+    # A closed socket has no inode. It can report uid 0, so it must not be trusted.
     if kind != _SOCK_DIAG_BY_FAMILY or state == _TCP_LISTEN or not inode:
         return None
     return _unless_unmapped(user)
@@ -95,7 +95,7 @@ def _unless_unmapped(user: int) -> int | None:
 
 @cache
 def _unmapped_user() -> int | None:
-    """The id that a user namespace shows for all users outside it. It may be ours too."""
+    """The id that a user namespace shows for all outside users. It may equal our own id."""
     try:
         if Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]:
             return None
