@@ -43,7 +43,6 @@ def folder(monkeypatch):
         folder.chmod(0o770)
         monkeypatch.setattr(numba.config, "CACHE_DIR", str(folder / "numba"))
         monkeypatch.setattr(cache, "_PACKAGE", folder / "package")
-        monkeypatch.setenv("NUMBA_CACHE_DIR", str(folder / "numba"))
         monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "user"))
         monkeypatch.setenv("CUPY_CACHE_DIR", str(folder / "cupy/kernels"))
         monkeypatch.delenv("CUPY_CACHE_IN_MEMORY", raising=False)
@@ -145,7 +144,9 @@ class LeavesMark:
 
 @needs_root
 @pytest.mark.slow
-def test_a_second_user_cannot_make_the_server_load_their_file(folder):
+def test_a_second_user_cannot_make_the_server_load_their_file(folder, monkeypatch):
+    # A test that compiles here must not set this: Numba would reread its settings in a later one.
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(folder / "numba"))
     x, mark, ours = tensor((1, 7, 5, 6)), folder / "loaded", cache.writable_folder()
     plan = make_plan(Parameters(5), x.shape, (0, 1, 2, 3), DataType.FLOAT32, False)
     paths = [ours / each.kernel._file_name for each in passes_for(plan)]
