@@ -1,12 +1,15 @@
-"""What `lrn rewrite` gains in ONNX Runtime on one thread, and how its own time grows.
+"""What `lrn rewrite` gains in ONNX Runtime on one thread, and how the time to read a model grows.
 
 python -m benchmarks.rewrite
 """
 
 import contextlib
 import io
+import json
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -105,8 +108,38 @@ def sizes(report: Report, folder: Path) -> None:
         report.add("lrn rewrite", row | {"µs a node": 1e6 * seconds / nodes})
 
 
+def pooled_model(chains: int) -> Any:
+    """Chains that pool 11x11 within a channel of a large tensor. No two are alike."""
+    lines = [
+        f"""
+        s{i} = Mul(v{i}, v{i})
+        m{i} = AveragePool <kernel_shape = [11, 11], pads = [5, 5, 5, 5], count_include_pad = 1>
+            (s{i})
+        a{i} = Constant <value = float {{{0.001 * (1 + i):.3f}}}> ()
+        t{i} = Mul(m{i}, a{i})  d{i} = Add(t{i}, k)  p{i} = Pow(d{i}, beta)
+        v{i + 1} = Div(v{i}, p{i})"""
+        for i in range(chains)
+    ]
+    return onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17]>
+        main (float[8, 96, 100, 100] v0) => (float[8, 96, 100, 100] v{chains})
+        <float k = {{2}}, float beta = {{0.75}}>
+        {{ {" ".join(lines)} }}""")
+
+
+def pools(report: Report, folder: Path) -> None:
+    for chains in (100, 1000):
+        onnx.save(pooled_model(chains), folder / "pools.onnx")
+        command = [sys.executable, "-m", "service", "check", str(folder / "pools.onnx")]
+        start = time.perf_counter()
+        printed = subprocess.run(command, capture_output=True, check=True).stdout
+        seconds = time.perf_counter() - start
+        row = {"Chains": chains, "Found": len(json.loads(printed)["layers"]), "Seconds": seconds}
+        report.add("lrn check, with its start", row)
+
+
 if __name__ == "__main__":
-    sections = {"models": models, "sizes": sizes}
+    sections = {"models": models, "sizes": sizes, "pools": pools}
     arguments = argument_parser(__doc__, sections).parse_args()
     results = Report(f"{processor()}, ONNX Runtime {onnxruntime.__version__}")
     with tempfile.TemporaryDirectory() as temporary:
