@@ -2,7 +2,7 @@
 
 import math
 import os
-import time
+import timeit
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -162,13 +162,12 @@ def _run(runnable: Runnable, inputs: Mapping[str, Array]) -> _Run:
     )
     try:
         session = onnxruntime.InferenceSession(runnable.model, options, ["CPUExecutionProvider"])
-        session.run(None, inputs)  # the first run is slower, since it allocates
-        start = time.perf_counter()
-        values = session.run(None, inputs)
+        values = session.run(None, inputs)  # this run is not timed, since it allocates
+        seconds = min(timeit.repeat(lambda: session.run(None, inputs), repeat=3, number=1))
     except Exception as error:  # its errors have no common class
         raise _CannotRunError(" ".join(str(error).split())[-300:]) from None
     names = [each.name for each in session.get_outputs()]
-    return _Run(dict(zip(names, values, strict=True)), time.perf_counter() - start)
+    return _Run(dict(zip(names, values, strict=True)), seconds)
 
 
 def _differences(old: _Run, new: _Run) -> dict[str, float]:
