@@ -8,13 +8,14 @@ import subprocess
 import sys
 from itertools import product
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from service.kernels import lrn, lrn_grad
-from service.kernels.numba import passes, processor
+from service.kernels.numba import arithmetic, memory, passes, processor, simd
 from service.kernels.numba.backend import NumbaBackend
-from service.kernels.plan import make_plan
+from service.kernels.plan import _ALLOWED_ROUNDINGS, make_plan
 from service.spec.data_types import DataType, data_type_of
 from service.spec.parameters import Parameters
 from tests import oracle
@@ -42,11 +43,11 @@ def run_in_shares(plan, inputs, out, shares):
 def fenced(values, at_end):
     """A copy that touches a page which cannot be read or written."""
     page = mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, (values.nbytes // page + 3) * page), np.uint8)
-    for fence in (memory[:page], memory[-page:]):
+    pages = np.frombuffer(mmap.mmap(-1, (values.nbytes // page + 3) * page), np.uint8)
+    for fence in (pages[:page], pages[-page:]):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), page, 0) == 0
-    start = len(memory) - page - values.nbytes if at_end else page
-    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    start = len(pages) - page - values.nbytes if at_end else page
+    copy = pages[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
     copy[...] = values
     return copy
 
@@ -175,6 +176,75 @@ def test_on_any_processor_the_power_leaves_room_for_the_sums_rounding(beta):
     np.testing.assert_allclose(result[kept], oracle.lrn(x, 1, **options)[kept], rtol=1e-6)
 
 
+@simd.entry_point
+def replace_by_powers(address, count, constants):
+    values = memory.pointer(address, np.float32(0))
+    for at in range(0, count, simd.LANES):
+        d = memory.load(values, at, simd.LANES)
+        memory.store(values, at, arithmetic.inverse_power(d, simd.LANES, constants)[0], simd.LANES)
+
+
+def constants_and_room(data_type, beta):
+    """The constants that make D the sum itself, and the relative error that its power may have.
+
+    Rounding the result takes half of the 1 ulp, and plan.py gives part of the rest to the sum.
+    """
+    parameters = Parameters(1, alpha=1, beta=beta, bias=0)
+    plan = make_plan(parameters, (1, 1, 1, 1), (0, 1, 2, 3), data_type, False)
+    half_ulp = 2.0 ** -(ml_dtypes.finfo(data_type.dtype).nmant + 2)
+    return arithmetic.Constants.of(plan), half_ulp - _ALLOWED_ROUNDINGS[data_type] * 2.0**-24
+
+
+short_types = pytest.mark.parametrize("data_type", [DataType.FLOAT16, DataType.BFLOAT16])
+LARGEST_SHORT_BETA = arithmetic.MAX_BETA_FOR_SHORT_POLYNOMIALS
+
+
+@short_types
+@pytest.mark.parametrize("beta", [0.75, 0.6, LARGEST_SHORT_BETA, -LARGEST_SHORT_BETA])
+def test_on_any_processor_the_short_powers_keep_1_ulp_for_every_d(data_type, beta):
+    """This takes 8,192 values from each power of two. With EVERY_D=1 it takes every float32."""
+    constants, room = constants_and_room(data_type, beta)
+    count = 1 << (23 if os.environ.get("EVERY_D") else 13)
+    mantissas = np.linspace(1, 2, count, endpoint=False, dtype=np.float32)
+    exact, worst = mantissas.astype(np.float64) ** constants.beta, 0
+    for exponent in range(-126, 128):
+        values = mantissas * np.float32(2.0**exponent)
+        kept = (values > np.float32(constants.lowest)) & (values < np.float32(constants.highest))
+        replace_by_powers(values.ctypes.data, count, constants)
+        assert np.array_equal(np.isnan(values), ~kept)  # a NaN leaves the element to float64
+        if kept.any():
+            ratios, scale = values * exact, 2.0 ** (exponent * constants.beta)
+            worst = max(worst, np.nanmax(ratios) * scale - 1, 1 - np.nanmin(ratios) * scale)
+    print(f"{data_type.name}, Beta {beta}: {worst:.2e} of {room:.2e}")
+    assert 0 < worst < room
+
+
+@short_types
+def test_the_short_polynomials_keep_1_ulp_for_every_beta_that_gets_them(data_type):
+    """The worst errors of all the steps fit even if they meet in one element."""
+    constants, room = constants_and_room(data_type, LARGEST_SHORT_BETA)
+    t, fraction = np.linspace(0.5**0.5 - 1, 2**0.5 - 1, 100_000), np.linspace(-0.5, 0.5, 100_000)
+    log_error = np.abs(t * np.polyval(constants.log2, t) - np.log2(1 + t)).max()
+    exp_error = np.abs(np.polyval(constants.exp2, fraction) / np.exp2(fraction) - 1).max()
+    roundings = (128 + 20) * 2.0**-24  # of an exponent of up to 128, and within the polynomials
+    assert np.log(2) * LARGEST_SHORT_BETA * log_error + exp_error + roundings < room
+    larger, _ = constants_and_room(data_type, LARGEST_SHORT_BETA + 0.01)
+    assert len(larger.log2) > len(constants.log2)
+
+
+@pytest.mark.parametrize("beta", [0.75, 0.1, 3])
+def test_a_term_that_underflows_does_not_spoil_a_large_neighbours_gradient(beta):
+    """Only the first channel has a gradient, so the second one's result is its x times one term."""
+    rng = np.random.default_rng(0)
+    x, g = np.zeros((2, 1, 2, 1, 100_000), np.float32)
+    for values, low, high in [(x[0, 0], -149, 0), (x[0, 1], -20, 45), (g[0, 0], -149, 60)]:
+        values[...] = np.exp2(rng.uniform(low, high, values.shape))
+    for alpha, bias in [(1e-4, 1), (1e-12, 1), (3, 1e-8)]:
+        options = {"alpha": alpha, "beta": beta, "bias": bias}
+        result = lrn_grad(x, g, 3, backend="numba", **options)
+        assert oracle.check_in_range(result, x, 3, g, **options) > 10_000
+
+
 @pytest.mark.skipif(os.name == "nt", reason="needs mprotect")
 def test_on_any_processor_the_edges_are_right():
     for shape, size in product([(2, 9, 5, 7), (3, 50, 1, 1), (1, 6, 13, 13)], [2, 5, 16]):
@@ -199,7 +269,7 @@ def test_on_any_processor_every_float16_value_is_converted():
 @pytest.mark.parametrize(
     "name",
     [
-        "generic",  # no F16C, and the arithmetic of AVX-512 and Arm
+        "generic",  # no F16C, and the arithmetic of Arm
         "ivybridge",  # AVX, but no FMA
         *["haswell"] * (not processor.IS_AVX),
     ],
@@ -212,4 +282,4 @@ def test_other_processors(name):
         capture_output=True,
         text=True,
     )
-    assert (run.returncode, "4 passed" in run.stdout) == (0, True), run.stdout + run.stderr
+    assert (run.returncode, "12 passed" in run.stdout) == (0, True), run.stdout + run.stderr

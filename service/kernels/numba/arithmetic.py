@@ -6,14 +6,15 @@ that depend on that value, and the back end computes those again in float64, whi
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import types
 
 from service.kernels.numba import avx
-from service.kernels.numba.processor import IS_AVX
+from service.kernels.numba.processor import HAS_AVX, IS_AVX512
 from service.kernels.numba.simd import (
+    LANES,
     Vector,
     all_lanes,
     all_of_first,
@@ -23,39 +24,58 @@ from service.kernels.numba.simd import (
     filled,
     fma,
     inlined,
+    is_finite,
     magnitude,
     polynomial,
     reinterpret,
     where,
 )
 from service.kernels.plan import LARGEST_POWER, LARGEST_TERM, Plan
+from service.spec.data_types import DataType
+
+Polynomial: TypeAlias = tuple[float, ...]
 
 
-def _fit(function: Callable[[Any], Any], low: float, high: float, degree: int) -> tuple[float, ...]:
+def _fit(function: Callable[[Any], Any], low: float, high: float, degree: int) -> Polynomial:
     """Near-minimax coefficients, highest power first."""
     series = np.polynomial.Chebyshev.interpolate(function, degree, domain=[low, high])
     return tuple(map(float, series.convert(kind=np.polynomial.Polynomial).coef[::-1]))
 
 
-_LOG2, _LOG2_FLOAT64 = (
-    _fit(lambda t: np.log2(1 + t) / t, 0.5**0.5 - 1, 2**0.5 - 1, degree) for degree in (7, 11)
-)
-_EXP2 = (*_fit(lambda t: np.expm1(t * np.log(2)) / t, -0.5, 0.5, 5), 1.0)
+def _fit_log2(degree: int) -> Polynomial:
+    """Approximate log2(1 + t) / t, so that the logarithm of 1 is exactly 0."""
+    return _fit(lambda t: np.log2(1 + t) / t, 0.5**0.5 - 1, 2**0.5 - 1, degree)
+
+
+def _fit_exp2(degree: int) -> Polynomial:
+    """Approximate 2^t from -0.5 to 0.5, with exactly 1 at 0. The degree must be even."""
+    return (*_fit(lambda t: np.expm1(t * np.log(2)) / t, -0.5, 0.5, degree - 1), 1.0)
+
+
+_LOG2, _LOG2_FLOAT64, _EXP2 = _fit_log2(7), _fit_log2(11), _fit_exp2(6)
 _INVERSE_FOURTH_ROOT_BITS = 0x4F58CAE5
 _SQRT_HALF_BITS, _SQRT_HALF_BITS_FLOAT64 = 0x3F3504F3, 0x3FE6A09E667F3BCD
 # Adding one of these rounds a float to a whole number, and leaves that number in the low bits.
 _ROUNDER, _ROUNDER_FLOAT64 = 1.5 * 2**23, 1.5 * 2**52
 _LARGEST_EXPONENT = math.log2(LARGEST_POWER)
+# In float32 the gradient's terms are summed this much larger than they are, so that one which
+# underflows is too small to matter. An overflow needs no test, because it shows in the result.
+_TERM_SCALE = 2.0**48
 
 # For Beta 0.75, a rough D^-0.25 is cubed, and a polynomial in its error corrects that.
-if IS_AVX:
-    _THREE_QUARTERS: tuple[float, ...] = (21 / 32, -0.75, 1.0)  # Taylor's, of (1 + t)^-0.75
+# The three corrections are for float32, float16 and bfloat16.
+_CORRECTIONS: tuple[Polynomial, ...]
+if HAS_AVX:
+    # These are the first terms of the Taylor series of (1 + t)^-0.75.
+    _NONE, _LINEAR, _QUADRATIC = (1.0,), (-0.75, 1.0), (21 / 32, -0.75, 1.0)
+    _CORRECTIONS = (_LINEAR, _NONE, _NONE) if IS_AVX512 else (_QUADRATIC, _LINEAR, _NONE)
 
     @inlined
-    def _rough_inverse_fourth_root(d: Vector) -> Vector:
-        """To within 0.06%."""
+    def _three_quarters(d: Vector, correction: Polynomial) -> Vector:
         inverse_root = avx.rough_inverse_sqrt(d)
-        return inverse_root * avx.rough_inverse_sqrt(inverse_root)
+        if len(correction) == 1:  # with no correction, this product has the smaller error
+            return inverse_root * avx.rough_inverse_sqrt(d * inverse_root)
+        return _corrected_cube(inverse_root * avx.rough_inverse_sqrt(inverse_root), d, correction)
 
     @inlined
     def _surely_in_range(d: Vector, count: int, c: "Constants") -> Any:
@@ -65,16 +85,33 @@ if IS_AVX:
         return avx.all_below(reinterpret(d) - low, where(high > low, high - low, 0))
 
 else:
-    _THREE_QUARTERS = _fit(lambda t: (1 + t) ** -0.75, -0.16, 0.16, 6)
+    _CORRECTIONS = tuple(_fit(lambda t: (1 + t) ** -0.75, -0.16, 0.16, n) for n in (6, 3, 3))
 
     @inlined
-    def _rough_inverse_fourth_root(d: Vector) -> Vector:
-        """To within 4%, since a float's bits are nearly its logarithm."""
-        return reinterpret(_INVERSE_FOURTH_ROOT_BITS - (reinterpret(d) >> 2))
+    def _three_quarters(d: Vector, correction: Polynomial) -> Vector:
+        # A float's bits are nearly its logarithm, so this root is right to within 4%.
+        root = reinterpret(_INVERSE_FOURTH_ROOT_BITS - (reinterpret(d) >> 2))
+        return _corrected_cube(root, d, correction)
 
     @inlined
     def _surely_in_range(d: Vector, count: int, c: "Constants") -> Any:
         return all_of_first(count, (d > c.lowest) & (d < c.highest))
+
+
+@inlined
+def _corrected_cube(root: Vector, d: Vector, correction: Polynomial) -> Vector:
+    square = root * root
+    return square * root * polynomial(correction, fma(d * square, square, -1))
+
+
+# The 16-bit types need only 1 ulp, so shorter polynomials do. Beta multiplies the logarithm's
+# error, so beyond this Beta they get float32's.
+MAX_BETA_FOR_SHORT_POLYNOMIALS = 2
+_POLYNOMIALS = {
+    DataType.FLOAT32: (_CORRECTIONS[0], _LOG2, _EXP2),
+    DataType.FLOAT16: (_CORRECTIONS[1], _fit_log2(4), _fit_exp2(4)),
+    DataType.BFLOAT16: (_CORRECTIONS[2], _fit_log2(3), _fit_exp2(4)),
+}
 
 
 class Constants(NamedTuple):
@@ -84,27 +121,39 @@ class Constants(NamedTuple):
     slope: float
     lowest: float  # the range of D for float32
     highest: float
-    smallest_term: float  # below this, a term of the gradient has lost bits in float32
     power_of_zero: float
     sign_if_negative: float  # of the power of a negative D: 1, -1 or NaN
     usual_beta: bool
     # As arguments these stay in registers. As literals, LLVM would load them for every vector.
-    three_quarters: tuple[float, ...] = _THREE_QUARTERS
-    log2: tuple[float, ...] = _LOG2
-    exp2: tuple[float, ...] = _EXP2
+    # Their lengths are part of a kernel's signature, so a test of a length costs nothing.
+    three_quarters: Polynomial
+    log2: Polynomial
+    exp2: Polynomial
 
     @classmethod
     def of(cls, plan: Plan) -> "Constants":
+        lowest, highest = plan.float32_range
+        if plan.gradient and plan.slope:
+            # What a term loses to underflow is multiplied by at most the sum of squares, which is
+            # below D / scale. Bounding D keeps a whole region's loss under the result's last bit.
+            highest = min(highest, plan.scale * _TERM_SCALE / plan.region_size)
+        may_be_short = abs(plan.beta) <= MAX_BETA_FOR_SHORT_POLYNOMIALS
+        three_quarters, log2, exp2 = _POLYNOMIALS[
+            plan.data_type if may_be_short else DataType.FLOAT32
+        ]
         return cls(
             plan.scale,
             plan.beta,
             plan.bias,
             -plan.slope,
-            *plan.float32_range,
-            smallest_term=2.0**-126 if plan.slope else 0.0,
+            lowest,
+            highest,
             power_of_zero=math.inf if plan.beta > 0 else 0.0,
             sign_if_negative={0.0: 1.0, 1.0: -1.0}.get(plan.beta % 2, math.nan),
             usual_beta=plan.beta == 0.75,
+            three_quarters=three_quarters,
+            log2=log2,
+            exp2=exp2,
         )
 
 
@@ -112,27 +161,29 @@ def _in_float32(sums: Any, *_: Any) -> bool:
     return bool(sums.dtype == types.float32)
 
 
-def _inverse_power_float32(sums: Vector, count: int, c: Constants) -> tuple[Vector, bool]:
-    d = fma(sums, c.scale, c.bias)
-    bits = reinterpret(d)
-    if c.usual_beta:
-        root = _rough_inverse_fourth_root(d)
-        square = root * root
-        power = square * root * polynomial(c.three_quarters, fma(d * square, square, -1))
+@inlined
+def _any_power(d: Vector, c: Constants) -> Vector:
+    """Compute D^-Beta as 2^(-Beta * log2(D))."""
+    # D = (1 + t) * 2^exponent, with t near 0.
+    exponent = (reinterpret(d) - _SQRT_HALF_BITS) >> 23
+    t = reinterpret(reinterpret(d) - (exponent << 23)) - 1
+    minus_beta, whole_log = filled(np.float32(-c.beta)), convert(exponent, d)
+    if len(c.log2) < len(_LOG2):  # for a 16-bit result, the logarithm may be rounded to float32
+        log = fma(t, polynomial(c.log2, t), whole_log)
+        rounded = fma(log, minus_beta, _ROUNDER)
+        fraction = fma(log, minus_beta, _ROUNDER - rounded)
     else:
-        # D = (1 + t) * 2^exponent, with t near 0.
-        exponent = (bits - _SQRT_HALF_BITS) >> 23
-        t = reinterpret(bits - (exponent << 23)) - 1
         # The top 12 bits of Beta times the exponent are exact, so a large D costs no accuracy.
-        minus_beta = filled(np.float32(-c.beta))
         high = reinterpret(reinterpret(minus_beta) & -4096)
-        whole_log = convert(exponent, d)
         rest = fma(minus_beta * t, polynomial(c.log2, t), (minus_beta - high) * whole_log)
         rounded = fma(high, whole_log, rest) + _ROUNDER
         fraction = fma(high, whole_log, _ROUNDER - rounded) + rest
-        power = reinterpret(
-            reinterpret(polynomial(c.exp2, fraction)) + (reinterpret(rounded) << 23)
-        )
+    return reinterpret(reinterpret(polynomial(c.exp2, fraction)) + (reinterpret(rounded) << 23))
+
+
+def _inverse_power_float32(sums: Vector, count: int, c: Constants) -> tuple[Vector, bool]:
+    d = fma(sums, c.scale, c.bias)
+    power = _three_quarters(d, c.three_quarters) if c.usual_beta else _any_power(d, c)
     if _surely_in_range(d, count, c):
         return power, True
     in_range = (d > c.lowest) & (d < c.highest)
@@ -149,7 +200,7 @@ def _inverse_power_float64(sums: Vector, count: int, c: Constants) -> tuple[Vect
     log = clamp(log, _LARGEST_EXPONENT)
     rounded = log + _ROUNDER_FLOAT64
     fraction = log - (rounded - _ROUNDER_FLOAT64)
-    power = reinterpret(reinterpret(polynomial(c.exp2, fraction)) + (reinterpret(rounded) << 52))
+    power = reinterpret(reinterpret(polynomial(_EXP2, fraction)) + (reinterpret(rounded) << 52))
     if not all_lanes((d > 0) & (d < np.inf)):
         power = where(d < 0, power * c.sign_if_negative, power)
         power = where(size == np.inf, 1 / c.power_of_zero, power)
@@ -157,15 +208,12 @@ def _inverse_power_float64(sums: Vector, count: int, c: Constants) -> tuple[Vect
     return power, True
 
 
-# (Bias + scale * sums)^-Beta, and whether its first `count` lanes need no repair
+# Returns (Bias + scale * sums)^-Beta, and whether its first `count` lanes need no repair.
 inverse_power = by_types(_in_float32, _inverse_power_float32, _inverse_power_float64)
 
 
 def _term_float32(sums: Vector, power: Vector, x: Vector, g: Vector, c: Constants) -> Vector:
-    product = g * x
-    term = product * (power / fma(sums, c.scale, c.bias) * c.slope)
-    tiny = (magnitude(product) < c.smallest_term) | (magnitude(term) < c.smallest_term)
-    return where(tiny & (x != 0) & (g != 0), np.nan, term)
+    return x * (g * (power * (c.slope * _TERM_SCALE / fma(sums, c.scale, c.bias))))
 
 
 def _term_float64(sums: Vector, power: Vector, x: Vector, g: Vector, c: Constants) -> Vector:
@@ -174,5 +222,21 @@ def _term_float64(sums: Vector, power: Vector, x: Vector, g: Vector, c: Constant
     return where(magnitude(ratio) < np.inf, clamp(term, LARGEST_TERM), term)
 
 
-# slope * g * x / D^(Beta + 1), given D^-Beta
+# Returns slope * g * x / D^(Beta + 1), given D^-Beta, in the units that `gradient_result` takes.
 gradient_term = by_types(_in_float32, _term_float32, _term_float64)
+
+
+def _result_float32(terms: Vector, x: Vector, lead: Vector, count: int) -> tuple[Vector, bool]:
+    result = fma(x * terms, 1 / _TERM_SCALE, lead)
+    if HAS_AVX and count >= LANES:
+        infinity = reinterpret(filled(np.float32(np.inf)))
+        return result, avx.all_below(reinterpret(magnitude(result)), infinity)
+    return result, is_finite(result, count)
+
+
+def _result_float64(terms: Vector, x: Vector, lead: Vector, count: int) -> tuple[Vector, bool]:
+    return fma(x, terms, lead), True
+
+
+# Returns lead + x * a region's sum of terms, and whether its first `count` lanes need no repair.
+gradient_result = by_types(_in_float32, _result_float32, _result_float64)

@@ -1,5 +1,5 @@
 # mypy: disallow-untyped-decorators=false
-"""Operations for x86 without AVX-512, where arithmetic and not memory limits the kernels."""
+"""Operations that x86 with AVX, AVX2 or AVX-512 does faster than LLVM's portable code."""
 
 from functools import reduce
 from typing import Any
@@ -8,9 +8,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from service.kernels.numba.processor import IS_AVX512
 from service.kernels.numba.simd import I32, LANES, call_llvm
 
-_WIDTH = 8  # floats in a register
+_WIDTH = 16 if IS_AVX512 else 8  # floats in a register
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: range) -> Any:
@@ -22,15 +23,22 @@ def _registers(builder: Any, vector: Any) -> list[Any]:
     return [_shuffle(builder, vector, vector, range(at, at + _WIDTH)) for at in starts]
 
 
+def _estimate(builder: Any, register: Any) -> Any:
+    if IS_AVX512:
+        arguments = [register, register, ir.IntType(_WIDTH)(-1)]  # the mask selects every lane
+        return call_llvm(builder, "llvm.x86.avx512.rsqrt14.ps.512", register.type, arguments)
+    return call_llvm(builder, "llvm.x86.avx.rsqrt.ps.256", register.type, [register])
+
+
 @intrinsic
 def rough_inverse_sqrt(_context: Any, vector: Any) -> Any:
-    """1 / sqrt of float32 lanes, to within 1.5 * 2^-12. Makers differ in the last bits."""
+    """1 / sqrt of float32 lanes, to within 2^-14 with AVX-512, and otherwise 1.5 * 2^-12.
+
+    Makers differ in the last bits.
+    """
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        parts = [
-            call_llvm(builder, "llvm.x86.avx.rsqrt.ps.256", each.type, [each])
-            for each in _registers(builder, values[0])
-        ]
+        parts = [_estimate(builder, each) for each in _registers(builder, values[0])]
         while len(parts) > 1:
             both = range(2 * parts[0].type.count)
             pairs = zip(parts[::2], parts[1::2], strict=True)
@@ -44,7 +52,7 @@ def rough_inverse_sqrt(_context: Any, vector: Any) -> Any:
 def all_below(_context: Any, vector: Any, _limit: Any) -> Any:
     """Whether every 32-bit lane, taken as unsigned, is below a limit.
 
-    AVX has no mask registers, and packing a whole vector's comparisons into one costs far more.
+    Comparing only the largest costs far less than packing every lane's comparison into one mask.
     """
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:

@@ -174,9 +174,8 @@ def _encode(builder: Any, value: Any, stored: Any) -> Any:
     if stored == FLOAT16_BITS:
         return builder.bitcast(builder.fptrunc(value, _HALVES), _SHORTS)
     if stored == BFLOAT16_BITS:
-        # Round to even. A NaN that comes from bfloat16 has a zero low half, so it cannot carry.
-        bits = builder.bitcast(value, _WORDS)
-        odd = builder.and_(builder.lshr(bits, splat(I32, 16)), splat(I32, 1))
-        bits = builder.add(bits, builder.add(odd, splat(I32, 0x7FFF)))
+        # A tie rounds away from 0. A NaN that comes from bfloat16 has a zero low half, so it
+        # cannot carry.
+        bits = builder.add(builder.bitcast(value, _WORDS), splat(I32, 0x8000))
         return builder.trunc(builder.lshr(bits, splat(I32, 16)), _SHORTS)
     return value

@@ -41,5 +41,6 @@ TARGET = (
 _ASSEMBLY = _probe_assembly(*TARGET)
 # Without an instruction for it, LLVM calls a library function that Numba lacks, and aborts.
 CONVERTS_FLOAT16 = "hfsf2" not in _ASSEMBLY and "h2f" not in _ASSEMBLY
-# x86 with AVX or AVX2, but not AVX-512: registers of 8 floats.
-IS_AVX = "ymm" in _ASSEMBLY and "zmm" not in _ASSEMBLY
+IS_AVX512 = "zmm" in _ASSEMBLY  # registers of 16 floats
+IS_AVX = "ymm" in _ASSEMBLY and not IS_AVX512  # AVX or AVX2, with registers of 8 floats
+HAS_AVX = IS_AVX or IS_AVX512

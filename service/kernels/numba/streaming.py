@@ -7,7 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from service.kernels.numba.arithmetic import Constants, gradient_term, inverse_power
+from service.kernels.numba.arithmetic import (
+    Constants,
+    gradient_result,
+    gradient_term,
+    inverse_power,
+)
 from service.kernels.numba.memory import (
     Addresses,
     Pointer,
@@ -22,7 +27,7 @@ from service.kernels.numba.memory import (
     store_past_cache,
 )
 from service.kernels.numba.processor import IS_AVX
-from service.kernels.numba.simd import LANES, Vector, entry_point, fma, inlined, is_finite
+from service.kernels.numba.simd import LANES, Vector, entry_point, inlined
 from service.kernels.numba.sums import NO_RING, Source, Window, for_each_sum
 
 GRADIENT_STEP = 1024  # elements whose terms are made before they are used
@@ -92,9 +97,10 @@ def _make_terms(at: int, sums: Vector, count: int, state: Any) -> bool:
 @inlined
 def _combine(at: int, sums: Vector, count: int, state: Any) -> Any:
     x, y, leads, ring, past_cache = state
-    result = fma(load(x, at, count), sums, load(leads, at & ring, LANES))
+    lead = load(leads, at & ring, LANES)
+    result, finite = gradient_result(sums, load(x, at, count), lead, count)
     _write(y, at, result, count, past_cache)
-    return is_finite(result, count)
+    return finite
 
 
 @entry_point

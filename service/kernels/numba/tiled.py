@@ -8,7 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from service.kernels.numba.arithmetic import Constants, gradient_term, inverse_power
+from service.kernels.numba.arithmetic import (
+    Constants,
+    gradient_result,
+    gradient_term,
+    inverse_power,
+)
 from service.kernels.numba.memory import (
     Addresses,
     Pointer,
@@ -25,7 +30,6 @@ from service.kernels.numba.simd import (
     compiled,
     convert,
     entry_point,
-    fma,
     inlined,
     is_finite,
     magnitude,
@@ -209,7 +213,7 @@ def gradient_tiles(
                 count = run - i
                 total, lead = load(sums, in_box + i, count), load(leads, in_box + i, count)
                 value = convert(load(x, at + i, count), total)
-                result = fma(value, total, lead)
+                result, accurate = gradient_result(total, value, lead, count)
                 _write(y, at + i, result, count, repair)
-                finite &= is_finite(result, count)
+                finite &= accurate
     return finite
