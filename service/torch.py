@@ -41,7 +41,7 @@ def local_response_norm(
     >>> local_response_norm(torch.ones(1, 3, 1), 3, alpha=3, beta=1).flatten()
     tensor([0.3333, 0.2500, 0.3333])
     """
-    parameters = _parameters(size, alpha, beta, k) if _kernels_take(input) else None
+    parameters = _parameters(size, alpha, beta, k) if _kernels_support(input) else None
     if parameters is None:
         return functional.local_response_norm(input, size, alpha, beta, k)
     if input.dtype != torch.float32 and _autocast_widens(input):
@@ -122,10 +122,10 @@ def restore(model: Model) -> Model:
     return model
 
 
-def _kernels_take(input: Any) -> bool:
+def _kernels_support(input: Any) -> bool:
     if not isinstance(input, Tensor) or input.layout != torch.strided or input.is_nested:
         return False
-    on_our_device = (input.is_cuda or input.is_cpu) and not operators.is_foreign(input)
+    on_our_device = (input.is_cuda or input.is_cpu) and not operators.is_custom_subclass(input)
     return bool(on_our_device and input.dtype in direct.KERNEL_TYPES and input.dim() >= 3)
 
 

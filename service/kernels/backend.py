@@ -30,7 +30,7 @@ class DeviceMemory(Protocol):
 
 
 class Backend(ABC):
-    """All that the server asks of a back end. One for a plain CPU needs only `name` and `run`."""
+    """What the server asks of a back end. A simple one for a CPU needs only `name` and `run`."""
 
     name: ClassVar[str]
     device = "cpu"  # as /info and the log show it
@@ -91,7 +91,7 @@ class Backend(ABC):
         """A block for work on imported memory. That work has finished when the block ends."""
         return nullcontext()
 
-    # These reduce any strides to calls of `run`.
+    # These methods accept any strides, and pass dense arrays to `run`.
 
     def compute(self, parameters: Parameters, inputs: Sequence[Array], out: Array) -> None:
         """Compute on N, C, H, W views with any strides. Two inputs mean the gradient."""
@@ -141,7 +141,7 @@ def _plan(parameters: Parameters, order: tuple[int, ...], operands: Sequence[Arr
 def dense_plan(
     parameters: Parameters, layout: Layout, geometry: tuple[Any, ...], gradient: bool
 ) -> Plan | None:
-    """The plan for operands that share this geometry, if `run` can take them as they lie."""
+    """The plan for operands of this type, shape and strides, or None if they need repacking."""
     dtype, shape, byte_strides = geometry
     data_type = BY_SCALAR_NAME.get(dtype.type.__name__)
     if not data_type or len(shape) != len(layout) or 0 in shape or "D" in layout:

@@ -14,13 +14,13 @@ from service.kernels.plan import LARGEST_POWER, LARGEST_TERM, Plan
 from service.kernels.tiles import Box, Cut, blocks_of, cut_into_tiles, largest_tile
 from service.spec.arrays import Array
 
-# Larger tiles have longer contiguous rows. The gradient's take more memory for each element.
+# Large tiles keep rows long. The gradient needs more memory per element, so its tiles are smaller.
 _TILE_ELEMENTS, _GRADIENT_TILE_ELEMENTS = 1 << 17, 1 << 16
 # NumPy copies rows that are shorter than its buffer before it works on them. Its default is 8192.
 _BUFFER_ELEMENTS = 256
 # Past this, float32 holds too few fraction bits of beta * log(D) for the accuracy bound.
 _LARGEST_FAST_EXPONENT = 8
-# D is at least the bias. A bias this large stands in for D's minimum, which saves a search.
+# D is never below the bias, so with a bias this large there is no need to search for its minimum.
 _MIN_USUAL_BIAS = 0.01
 
 
@@ -191,7 +191,7 @@ def _window_sums(
     while True:
         reusable = level
         if window & 1:
-            if sums is None:  # the sums grow where their first part lies, which saves a copy
+            if sums is None:  # accumulating in the first part's buffer saves a copy
                 sums, reusable = level[start : start + size], spare
                 buffers[:] = other, spare, level
             else:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from service.spec.data_types import DataType
 from service.spec.parameters import Parameters, to_float32
 
-# Float64 holds every D, but not every D^-Beta or term of the gradient's sum. These stand in for
-# larger finite values: they still overflow float32, but times 0 they give 0 and not NaN.
+# D^-Beta and the gradient's terms can overflow even float64, so they are clamped to these values.
+# A clamped value still overflows float32, but multiplying it by 0 gives 0 and not NaN.
 LARGEST_POWER, LARGEST_TERM = 2.0**1000, 2.0**900
 
 _SMALLEST_NORMAL = 2.0**-126
-# Roundings of 2^-24 each that fit in the promised accuracy, with room left for the power itself.
+# How many rounding errors of 2^-24 the sum may have. The rest of the accuracy is for the power.
 _ALLOWED_ROUNDINGS = {DataType.FLOAT32: 120, DataType.FLOAT16: 2400, DataType.BFLOAT16: 19200}
 
 
@@ -70,7 +70,7 @@ class Plan(NamedTuple):
 
     @property
     def sweeps(self) -> list[Sweep]:
-        """One for each axis with a window, and at least one."""
+        """There is one sweep for each axis that has a window, and always at least one."""
         shape = self.shape
         return [
             Sweep(math.prod(shape[:at]), length, math.prod(shape[at + 1 :]), behind, ahead)
@@ -131,6 +131,6 @@ def axis_reach(parameters: Parameters, axis: int, length: int) -> tuple[int, int
 
 
 def _roundings(axes: list[Axis], beta: float, gradient: bool) -> float:
-    """A worst case for float32: the power multiplies the error of D by its exponent."""
+    """Count float32's rounding errors at worst. The power multiplies those of D by Beta."""
     additions = sum(min(axis.window - 1, max(16, 2 * axis.window.bit_length())) for axis in axes)
     return (additions + 6) * (abs(beta) + (2 if gradient else 0))

@@ -11,7 +11,7 @@ from service.kernels.plan import Axis, Plan
 Box = tuple[slice, ...]
 
 _MIN_RUN = 256  # shorter contiguous runs waste cache lines and vector loops
-_MIN_CORE_PER_HALO = 6  # bounds the share of work that is done twice
+_MIN_CORE_PER_HALO = 6  # halos are computed twice, so keep them small beside the core
 
 
 class Block(NamedTuple):

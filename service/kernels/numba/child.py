@@ -15,7 +15,7 @@ _logger = logging.getLogger("lrn")
 
 def compile_in_child(plan: Plan, background: bool) -> None:
     """Wait for the child. If it fails, the caller's own compile succeeds or gives the reason."""
-    # The priority drops before Numba is imported, which takes a second.
+    # Importing Numba is slow, so the child lowers its priority first.
     program = "import os; os.nice(19); " if background and hasattr(os, "nice") else ""
     program += f"import sys; sys.path[:] = {sys.path!a}; import {__name__} as it; it.child_main()"
     try:
@@ -38,7 +38,7 @@ def child_main() -> None:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
     for each in passes_for(plan):
         each.kernel.compile()
-    os._exit(0)  # tearing the compiler down takes a further half second
+    os._exit(0)  # a normal exit would spend time on tearing the compiler down
 
 
 def _exit_with_parent() -> None:

@@ -174,8 +174,8 @@ def _encode(builder: Any, value: Any, stored: Any) -> Any:
     if stored == FLOAT16_BITS:
         return builder.bitcast(builder.fptrunc(value, _HALVES), _SHORTS)
     if stored == BFLOAT16_BITS:
-        # A tie rounds away from 0. A NaN that comes from bfloat16 has a zero low half, so it
-        # cannot carry.
+        # Round to nearest, with ties away from 0. The addition leaves a NaN as it is, because
+        # every NaN here has zeros in its low 16 bits.
         bits = builder.add(builder.bitcast(value, _WORDS), splat(I32, 0x8000))
         return builder.trunc(builder.lshr(bits, splat(I32, 16)), _SHORTS)
     return value

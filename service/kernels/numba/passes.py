@@ -1,4 +1,4 @@
-"""Turns a plan into kernel calls: one in float32, and one in float64 for what that leaves."""
+"""Turns a plan into kernel calls: a pass in float32, and a float64 pass that repairs outliers."""
 
 import math
 from collections.abc import Sequence
@@ -26,9 +26,9 @@ _STORED_AS = {
 }
 _TILE_ELEMENTS = 1 << 13
 _MIN_BYTES_PAST_CACHE = 16 << 20  # a smaller output may still be cached when it is next read
-_MIN_ELEMENTS_PER_THREAD = 1 << 19  # less is done sooner than another thread wakes
-_MAX_SHARED_SCRATCH = 16 << 20  # many threads may not multiply a large tile past this
-_MAX_RING = 1 << 20  # elements; the gradient of longer rows goes by tiles
+_MIN_ELEMENTS_PER_THREAD = 1 << 19  # for fewer, waking a thread takes longer than the work
+_MAX_SHARED_SCRATCH = 16 << 20  # bytes for all threads together; large tiles get fewer threads
+_MAX_RING = 1 << 20  # elements; a gradient that needs a longer ring buffer uses tiles
 _CACHE_LINE = 64
 
 
@@ -37,7 +37,7 @@ class Pass(NamedTuple):
 
     kernel: Kernel
     arguments: tuple[Any, ...]  # those after the addresses and the thread's share
-    units: int  # of work to share out: tiles or elements
+    units: int  # how many tiles or elements there are to share among threads
     scratch_bytes: int  # of one thread
     useful_threads: int
 

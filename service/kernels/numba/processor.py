@@ -26,7 +26,7 @@ def _features() -> str:
 
 
 def _probe_assembly(triple: str, name: str, features: str) -> str:
-    """A name implies features, and one feature others. Only LLVM knows what they add up to."""
+    """Compile a small function, because only LLVM knows which features a name implies."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     machine = binding.Target.from_triple(triple).create_target_machine(name, features)

@@ -30,7 +30,7 @@ from service.kernels.numba.processor import IS_AVX
 from service.kernels.numba.simd import LANES, Vector, entry_point, inlined
 from service.kernels.numba.sums import NO_RING, Source, Window, for_each_sum
 
-GRADIENT_STEP = 1024  # elements whose terms are made before they are used
+GRADIENT_STEP = 1024  # the gradient makes this many terms, and then turns them into results
 _PREFETCH_DISTANCE = 1024  # elements past the newest one that a window reads
 _COLUMNS = 1 << 13  # a window of rows this long stays in the L2 cache
 
@@ -58,8 +58,8 @@ def forward_stream(
 ) -> bool:
     x, y = pointer(addresses[0], element), pointer(addresses[2], element)
     start, stop = share
-    # One AVX core cannot saturate the memory, and a load waits longer for a store past the cache
-    # whose address has the same low 12 bits. That costs a third on planes such as 55x55.
+    # A single AVX thread gains nothing by bypassing the cache, as it cannot saturate the memory.
+    # It can even lose, because loads stall behind such stores if their low 12 address bits match.
     past_cache &= not (IS_AVX and stop - start == window.size)
     phase = addresses[2] // item_size(y)
     squares, state = Source(x, NO_RING, True), (x, y, window.ahead, c, past_cache)

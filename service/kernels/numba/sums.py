@@ -1,4 +1,7 @@
-"""Window sums along the middle axis of a dense (outer, length, inner) array. None subtracts."""
+"""Window sums along the middle axis of a dense (outer, length, inner) array.
+
+A running sum would lose small values after a large one, so no sum here ever subtracts.
+"""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +25,7 @@ from service.kernels.numba.simd import (
 MAX_SHORT_WINDOW = 16
 MAX_SHORT_PERIOD = 1 << 30  # positions are 32-bit lanes
 NO_RING = -1
-_MIN_LINES_PER_VECTOR = 6  # fewer are summed sooner one by one
+_MIN_LINES_PER_VECTOR = 6  # fewer lines than this are quicker to sum one at a time
 
 
 class Window(NamedTuple):
@@ -102,16 +105,16 @@ def for_each_sum(
     good, at, position = True, start, start % period
     count = min(LANES - (at + phase) % LANES, stop - at)
     while at < stop:
-        # Find the taps here, and how many elements on from here have the same ones.
-        before, after, alike = behind, ahead, period - ahead - position
-        if position < behind or alike <= 0:
-            alike = 0
+        # Find this element's taps, and count the following elements that have the same ones.
+        before, after, same_taps = behind, ahead, period - ahead - position
+        if position < behind or same_taps <= 0:
+            same_taps = 0
             if stride > 2 * LANES:
                 row = position - position % stride
                 before, after = min(behind, row), min(ahead, period - stride - row)
-                alike = row + stride - position
-        if count == LANES <= alike:
-            count = min(alike, stop - at) & -LANES
+                same_taps = row + stride - position
+        if count == LANES <= same_taps:
+            count = min(same_taps, stop - at) & -LANES
             index = at
             while index < at + count:
                 sums = _sum_taps(source, index - before, index + after, stride)

@@ -79,7 +79,7 @@ def run_all(works: Sequence[Callable[[], bool]]) -> bool:
             for share in shares:
                 share.finish()
             break
-        except BaseException as error:  # Ctrl-C, however often, waits until no helper writes
+        except BaseException as error:  # hold back Ctrl-C until every helper has stopped writing
             interruption = error
     for outcome in (interruption, *(share.outcome for share in shares)):
         if isinstance(outcome, BaseException):

@@ -1,4 +1,4 @@
-"""Runs the kernels on tensors' memory, unseen by PyTorch, and says when that is safe."""
+"""Runs the kernels on tensors' memory without PyTorch's dispatcher, and says when that is safe."""
 
 import warnings
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def is_intercepted(tensors: Sequence[Any]) -> bool:
                 or internals.has_tangent(each)
             ):
                 return True
-    except RuntimeError:  # it has no address: a batch of gradients, for one
+    except RuntimeError:  # some tensors, such as a batch of gradients, have no address
         return True
     return False
 
@@ -53,7 +53,7 @@ def compute_arrays(
     x = inputs[0]
     if x.is_cuda:
         return in_process.load_interop(backend, x).compute(inputs, out, parameters, layout)
-    # As NumPy arrays they take the cheap call. A negated `out` stays, so that it is refused.
+    # NumPy arrays take the fast path. A lazily negated `out` is left a tensor, to be refused.
     views, target = list(map(host_view, INPUT_NAMES, inputs)), out
     if isinstance(out, Tensor) and not out.is_neg():
         target = host_view("out", out)
@@ -69,7 +69,7 @@ def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "au
     The result has the strides of `torch.empty_like(x)`, as tracers are promised.
     """
     x = inputs[0]
-    interop = _interop_if_it_runs(x) if x.is_cuda else None
+    interop = _cuda_interop_or_none(x) if x.is_cuda else None
     if interop and (result := interop.launch_directly(inputs, None, parameters, NCHW)) is not None:
         return result
     rank = x.dim()
@@ -116,7 +116,7 @@ def _numpy_view(tensor: Tensor) -> Array:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
 
 
-def _interop_if_it_runs(x: Tensor) -> Any:
+def _cuda_interop_or_none(x: Tensor) -> Any:
     try:
         return in_process.load_interop("auto", x)
     except BackendUnavailableError as error:

@@ -1,6 +1,6 @@
 """Every private name that is read from PyTorch.
 
-Each saves time. Where a release lacks one, its stand-in sends the call a public, slower way.
+They are used only to save time. If a release lacks one, a slower public route is taken.
 """
 
 import warnings
@@ -13,28 +13,28 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 
-def _find(name: str, stand_in: Any) -> Any:
+def _find(name: str, fallback: Any) -> Any:
     try:
         return resolve_name(name)
     except (ImportError, AttributeError):
         message = f"LRN takes a slower way, as PyTorch {torch.__version__} has no {name}"
         warnings.warn(message, stacklevel=2)
-        return stand_in
+        return fallback
 
 
-def _perhaps() -> bool:
+def _assume_true() -> bool:
     return True
 
 
 is_jit_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
-# If one of these may be true, the call goes through the registered operator.
-dispatch_mode_is_on = _find("torch._C:_len_torch_dispatch_stack", _perhaps)
-profiler_is_on = _find("torch.autograd:_profiler_enabled", _perhaps)
-# If this may be true, the operator is composed of PyTorch's own.
-transform_is_on = _find("torch._C:_are_functorch_transforms_active", _perhaps)
-# A context in which an operator skips its autograd kernel. Without it, the operator is composed.
+# If either of these is true, the call goes through the registered operator.
+dispatch_mode_is_on = _find("torch._C:_len_torch_dispatch_stack", _assume_true)
+profiler_is_on = _find("torch.autograd:_profiler_enabled", _assume_true)
+# If this is true, PyTorch's own operations compute the result.
+transform_is_on = _find("torch._C:_are_functorch_transforms_active", _assume_true)
+# In this context an operator skips its autograd kernel. Without it, PyTorch's operations are used.
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", None)
-# The subclasses that tracers use. Any other subclass gets the composed operator.
+# Tracers use these subclasses. Any other subclass is computed by PyTorch's operations.
 TRACED_TYPES = (
     _find("torch._subclasses.fake_tensor:FakeTensor", ()),
     _find("torch._subclasses.functional_tensor:FunctionalTensor", ()),

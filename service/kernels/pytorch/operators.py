@@ -3,8 +3,8 @@
 Each takes its tensors, and then the fields of `Parameters`. Tensors are (N, C, ...) across
 channels, and (N, C, H, W) for the other regions. Saved programs hold these names and schemas.
 
-The operators are for whatever watches a call: tracers, transforms and the profiler. Any other call
-skips them, since a trip through PyTorch's dispatcher costs more than a launch.
+Only tracers, transforms and the profiler need to see these operators. Any other call skips them,
+because PyTorch's dispatcher takes longer than a kernel's launch.
 """
 
 from collections.abc import Sequence
@@ -40,11 +40,11 @@ lrn_backward = torch.ops.lrn_service.lrn_backward.default
 def call(tensors: Sequence[Tensor], parameters: Parameters, backend: str = "auto") -> Tensor:
     """The operator on (x,), or its gradient on (x, g). Both are differentiable.
 
-    It takes the cheapest way that PyTorch's present state allows.
+    It skips the dispatcher and autograd whenever nothing needs them.
     """
     gradient = len(tensors) == 2
     if direct.is_intercepted(tensors) or has_torch_function(tensors) or internals.profiler_is_on():
-        if any(is_foreign(each) for each in tensors) or onnx_export.needs_composite(tensors):
+        if any(map(is_custom_subclass, tensors)) or onnx_export.needs_composite(tensors):
             return composite.compute(tensors, parameters)
         return (lrn_backward if gradient else lrn)(*tensors, *parameters)
     if needs_gradient(tensors):
@@ -59,7 +59,7 @@ def needs_gradient(arrays: Sequence[Any]) -> bool:
     return False
 
 
-def is_foreign(x: Tensor) -> bool:
+def is_custom_subclass(x: Tensor) -> bool:
     """Whether it is of a subclass, such as DTensor, that knows only PyTorch's own operators."""
     has_own_dispatch = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return has_own_dispatch and not isinstance(x, internals.TRACED_TYPES)
@@ -110,7 +110,7 @@ class _Lrn(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, x: Tensor, parameters: Parameters, backend: str) -> Tensor:
         context.save_for_backward(x)
         context.settings = parameters, backend
-        return call((x,), parameters, backend)  # grad mode is off here, so it does not come back
+        return call((x,), parameters, backend)  # grad mode is off here, so this does not recurse
 
     @staticmethod
     def backward(context: Any, g: Tensor) -> tuple[Tensor, None, None]:
