@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from service.kernels.plan import Axis, axis_reach
 from service.kernels.tiles import Block, Cut, blocks_of
@@ -9,6 +10,7 @@ from service.spec.arrays import Array, memory_order
 from service.spec.parameters import Parameters
 
 _MIN_CORE_PER_HALO = 4  # bounds the share of work that is done twice
+_SMALL_ELEMENTS = 512
 
 
 def cut(
@@ -46,11 +48,15 @@ def _run(order: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> tu
     return length, axis
 
 
+@lru_cache(maxsize=64)  # a diagnosis tries many faults at one place
 def around(
-    index: Sequence[int], shape: Sequence[int], parameters: Parameters, gradient: bool
+    index: tuple[int, ...], shape: tuple[int, ...], parameters: Parameters, gradient: bool
 ) -> Block:
-    """Return the block whose core is the one element at `index`."""
-    cuts = (each._replace(step=1) for each in _whole(shape, parameters, gradient))
+    """Return a small block whose core starts at `index`. Most wrong results show in it."""
+    cuts, room = _whole(shape, parameters, gradient), _SMALL_ELEMENTS
+    for axis, most in ((1, 16), (3, 16), (2, room), (0, room)):
+        cuts[axis] = cuts[axis]._replace(step=min(shape[axis] - index[axis], most, room))
+        room //= cuts[axis].step
     return Block(*zip(*map(Cut.span, cuts, index), strict=True))
 
 

@@ -111,34 +111,28 @@ class Case(NamedTuple):
     def compare(self, with_maps: bool = False) -> Comparison:
         comparison = Comparison(self.output.shape, self.tolerance.rtol, with_maps)
         for block in self._blocks():
-            comparison.add(block.core, *self._judge(block))
+            comparison.add(block.core, *self.judge(block))
         return comparison
 
-    def is_right(self, suspect: Sequence[int] = (0, 0, 0, 0)) -> bool:
-        """Whether every element matches. It tries `suspect` first, and stops at a mismatch."""
-        first = blocks.around(suspect, self.output.shape, self.parameters, len(self.inputs) > 1)
-        return self._matches(first) and all(map(self._matches, self._blocks()))
+    def with_parameters(self, **changes: Any) -> "Case":
+        return self._replace(parameters=self.parameters._replace(**changes))
 
-    def rivals(self) -> list[str]:
-        """Name the wrong computations that would match as well as the right one does."""
-        given, shape = self.parameters, self.output.shape
-        if not (given.alpha and given.beta):  # the window has no effect
-            return []
-        others = {"Alpha 0": self._replace(parameters=given._replace(alpha=0))}
-        mirrored = given._replace(even_window="BEHIND" if given.even_window == "AHEAD" else "AHEAD")
-        # The two sides differ only for an even size, on an axis that one of them does not cover.
-        longest = max(shape[at] for at in given.windowed_axes)
-        if min(given.reach) < min(max(given.reach), longest - 1):
-            others[f"EvenWindow {mirrored.even_window}"] = self._replace(parameters=mirrored)
-        zeros = np.broadcast_to(np.zeros((), self.output.dtype), shape)
-        others["an output of zeros"] = self._replace(output=zeros)
-        return [name for name, other in others.items() if other.is_right()]
+    def is_right(self, suspect: Sequence[int] = (0, 0, 0, 0)) -> bool:
+        """Whether every element matches. It starts at `suspect`, and stops at a mismatch."""
+        return self.is_right_near(suspect) and all(map(self._matches, self._blocks()))
+
+    def is_right_near(self, index: Sequence[int]) -> bool:
+        return self._matches(self.around(index))
+
+    def around(self, index: Sequence[int]) -> Block:
+        window = self.parameters._replace(alpha=0, beta=0, bias=0)  # the block depends on no more
+        return blocks.around(tuple(index), self.output.shape, window, len(self.inputs) > 1)
 
     def check_range(self) -> None:
         """Refuse float64 inputs for which the reference would itself overflow or underflow."""
         if self.inputs[0].dtype.type is not np.float64:
             return
-        # Beside any usual Bias, a square that underflows is too small to matter.
+        # Underflow matters only when Bias is near 0.
         smallest = 0 if abs(self.parameters.bias) > _LARGEST_FLOAT64**-2 else 1 / _LARGEST_FLOAT64
         for piece in file_arrays.pieces(self.inputs[0]):
             sizes = np.abs(piece)
@@ -155,10 +149,10 @@ class Case(NamedTuple):
         return with_bar(parts, "block")
 
     def _matches(self, block: Block) -> bool:
-        *_, errors = self._judge(block)
+        *_, errors = self.judge(block)
         return bool(errors.max() <= self.tolerance.rtol)
 
-    def _judge(self, block: Block) -> tuple[Array, Array, Array]:
+    def judge(self, block: Block) -> tuple[Array, Array, Array]:
         """Return a block's expected values, its actual ones and their errors."""
         with np.errstate(all="ignore"):
             inputs = [file_arrays.read(each[block.box]) for each in self.inputs]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from service.spec.arrays import Array
 from service.spec.descriptor import Descriptor
 
 HAVE_STRIDES = "have strides"
-_SMALLEST_TILE = 32
+_LIMITS = (65535, 4096, 1024, 256, 64, 32, 16, 8, 4, 2)  # where kernels' loops and buffers end
 
 
 class Evidence(NamedTuple):
@@ -23,8 +24,8 @@ class Evidence(NamedTuple):
 
 
 def traits(descriptor: Descriptor, x: Array) -> list[str]:
-    """Describe a case, in phrases that follow "the cases that"."""
-    given = descriptor.parameters
+    """Describe a case, in phrases that follow "the cases that". A tie goes to the earlier one."""
+    given, (n, c, h, w) = descriptor.parameters, x.shape
     lengths = [x.shape[axis] for axis in given.windowed_axes]
     largest = np.max([np.abs(piece).max() for piece in file_arrays.pieces(x)])
     phrases = {
@@ -36,9 +37,29 @@ def traits(descriptor: Descriptor, x: Array) -> list[str]:
         "have huge, tiny or NaN inputs": not 1e-2 < largest < 1e3,
         "have a Beta other than 0.75": given.beta != 0.75,
         "have a window longer than its axis": given.local_size > min(lengths),
-        f"sum along an axis longer than {_SMALLEST_TILE}": max(lengths) > _SMALLEST_TILE,
-        "have several images": len(x) > 1,
+        "have several images": n > 1,
+        "have a single pixel": h * w == 1,
     }
+    counts = {
+        "images": n,
+        "channels": c,
+        "rows": h,
+        "columns": w,
+        "pixels": h * w,
+        "planes": n * c,
+        "elements along a summed axis": max(lengths),
+        "elements across a window": given.local_size,
+    }
+    for (noun, count), limit in product(counts.items(), _LIMITS):
+        phrases[f"have more than {limit} {noun}"] = count > limit
+    for noun, width in product(("channels", "columns", "pixels"), (4, 8, 16)):
+        phrases[f"have a multiple of {width} {noun}"] = counts[noun] % width == 0
+    for name, value in (
+        ("LocalSize", given.local_size),
+        ("Beta", given.beta),
+        ("Bias", given.bias),
+    ):
+        phrases[f"have {name} {value:g}"] = True
     return [phrase for phrase, holds in phrases.items() if holds]
 
 
@@ -53,6 +74,9 @@ def diagnose(failed: Sequence[Evidence], passed: Sequence[Evidence]) -> list[str
     if len(rest) > len(failed) / 2:
         share = "most" if explained else "any"
         return [f"{summary} No known convention or fault explains {share} of them."]
+    # Once a cause is known, a trait that passing cases have too would only mislead.
+    if _shared_traits(failed, passed)[1]:
+        summary = f"{len(failed)} of {len(failed) + len(passed)} cases fail."
     if len(explained) == 1 and not rest:
         return [f"{summary} All are explained by {cause}."]
     lines = [summary, *(f"{count} explained by {cause}." for cause, count in explained.items())]

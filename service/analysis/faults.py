@@ -6,27 +6,55 @@ from itertools import product
 
 import numpy as np
 
-from service.analysis.comparison import Case, type_info
-from service.analysis.reference import Flaws
+from service.analysis.comparison import AXIS_NAMES, Case, Comparison, type_info
+from service.analysis.conventions import MAX_SEARCHED_SIZE
+from service.analysis.fitting import roundings
+from service.analysis.reference import Flaws, ShortWindow
 from service.spec.arrays import Array
+from service.spec.parameters import Parameters
 
 Fault = tuple[str, Case]  # its description, and the case as a kernel with that fault sees it
 
+_SECANT_STEPS = 8
 
-def causes(faults: Iterable[Fault], suspect: Sequence[int] = (0, 0, 0, 0)) -> Iterator[str]:
-    """Yield the description of each fault that reproduces the output."""
-    return (description for description, variant in faults if variant.is_right(suspect))
+
+def reproducing(faults: Iterable[Fault], suspect: Sequence[int] = (0, 0, 0, 0)) -> Iterator[str]:
+    """Yield the description of each fault that reproduces the output, once."""
+    found = set()
+    for description, variant in faults:
+        if description not in found and variant.is_right(suspect):
+            found.add(description)
+            yield description
+
+
+def shrinking_divisors(case: Case) -> Iterator[Case]:
+    given = case.parameters
+    # Within a channel, a whole window's divisor may be LocalSize squared, or just LocalSize.
+    alphas = {given.alpha, given.alpha * given.local_size ** (len(given.windowed_axes) - 1)}
+    for alpha, flaws in product(alphas, (Flaws("neighbours"), Flaws("own"))[: len(case.inputs)]):
+        yield case.with_parameters(alpha=alpha)._replace(flaws=flaws)
 
 
 def arithmetic_faults(case: Case) -> Iterator[Fault]:
     """Yield the faults that no parameters can express. Most have several variants."""
-    given, dtype = case.parameters, case.inputs[0].dtype
-    # Within a channel, a whole window's divisor may be LocalSize squared, or just LocalSize.
-    alphas = {given.alpha, given.alpha * given.local_size ** (len(given.windowed_axes) - 1)}
-    for alpha, count in product(alphas, ("neighbours", "own")):
-        variant = case._replace(parameters=given._replace(alpha=alpha), flaws=Flaws(count))
+    for variant in shrinking_divisors(case):
         yield "a divisor that shrinks at the edges, where a window has fewer elements", variant
 
+    windowed, whole = case.parameters.windowed_axes, ShortWindow()
+    for axes, end, clamped in product({windowed, *zip(windowed)}, (1, 0), (True, False)):
+        short = ShortWindow(axes, end, clamped)
+        # A gradient has two loops. Either may have the fault, and the second may mirror it.
+        loops = [
+            (short, whole),
+            (whole, short),
+            (short, short),
+            (short, short._replace(end=1 - end)),
+        ]
+        for first, second in loops if len(case.inputs) > 1 else loops[:1]:
+            variant = case._replace(flaws=Flaws(squares_window=first, neighbours_window=second))
+            yield f"a window that is one short at its {('start', 'end')[end]}", variant
+
+    dtype = case.inputs[0].dtype
     largest, tiny = float(type_info(dtype.name).max), float(type_info(dtype.name).tiny)
     for verb, store in (
         ("overflow", lambda values: np.where(values > largest, np.inf, values)),
@@ -35,6 +63,52 @@ def arithmetic_faults(case: Case) -> Iterator[Fault]:
     ):
         for flaws in (Flaws(store_square=store), Flaws(store_square=store, store_sum=store)):
             yield f"squares that {verb} {dtype.name.upper()}", case._replace(flaws=flaws)
+
+
+def altered_parameters(case: Case, suspect: Sequence[int]) -> Iterator[Parameters]:
+    """Yield the parameters that reproduce the output, and differ from the case's in one value."""
+    for name in ("bias", "beta", "alpha", "local_size"):
+        for value in _likely_values(case, name, suspect):
+            if (other := case.with_parameters(**{name: value})).is_right(suspect):
+                yield other.parameters
+                break
+
+
+def _likely_values(case: Case, name: str, suspect: Sequence[int]) -> Iterator[float]:
+    """Yield the values that a kernel may have used for one parameter, the plainest first."""
+    given = getattr(case.parameters, name)
+    if name == "local_size":
+        yield from sorted({*range(1, MAX_SEARCHED_SIZE + 1), *range(max(given - 2, 1), given + 3)})
+        return
+    yield from (Parameters._field_defaults[name], 0.0, -given)
+    estimate = _solve(case, name, suspect)
+    if case.with_parameters(**{name: estimate}).is_right_near(suspect):
+        yield from dict.fromkeys(roundings(estimate))
+
+
+def _solve(case: Case, name: str, suspect: Sequence[int]) -> float:
+    """Estimate one parameter by the secant method, from the elements near `suspect`."""
+    given, block = case.parameters, case.around(suspect)
+
+    def residuals(value: float) -> Array:
+        """Return errors that are linear in the value for a forward output, and nearly so if not."""
+        expected, actual, _ = case.with_parameters(**{name: value}).judge(block)
+        ratios = expected / actual
+        return np.log(ratios) if name == "beta" else ratios ** (-1 / (given.beta or 1)) - 1
+
+    with np.errstate(all="ignore"):
+        value = getattr(given, name)
+        before, step = residuals(value), value / 100 or 0.01
+        for _ in range(_SECANT_STEPS):
+            value += step
+            after = residuals(value)
+            steps = step * after / (before - after)
+            if not len(steps := steps[np.isfinite(steps)]):
+                break
+            before, step = after, float(np.median(steps))
+            if abs(step) < 1e-8 * abs(value):
+                break
+    return float(value)
 
 
 def stride_faults(
@@ -50,6 +124,16 @@ def stride_faults(
         each.reshape(n, h, w, c).transpose(0, 3, 1, 2) for each in (*packed_inputs, packed_output)
     )
     yield "tensors that are taken as N, H, W, C", case._replace(inputs=inputs, output=output)
+
+
+def loop_limits(comparison: Comparison) -> list[str]:
+    """Describe a loop that ends early, if the wrong elements look unwritten and end one axis."""
+    partly_wrong = [axis for axis, flags in enumerate(comparison.axes) if not flags.all()]
+    if len(partly_wrong) != 1 or comparison.zeros + comparison.not_finite < comparison.mismatches:
+        return []
+    flags, name = comparison.axes[partly_wrong[0]], AXIS_NAMES[partly_wrong[0]]
+    first = int(flags.argmax())
+    return [f"a loop or a launch that ends before {name} {first}"] if flags[first:].all() else []
 
 
 def convention_causes(case: Case, suspect: Sequence[int]) -> list[str]:

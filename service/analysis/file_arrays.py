@@ -75,7 +75,9 @@ def write(destination: Array, source: Array) -> None:
 def pieces(array: Array) -> Iterator[Array]:
     """Yield every element, in flat float64 copies of a bounded size."""
     if array.size <= _PIECE_ELEMENTS:
-        yield read(array, np.float64).ravel("K")
+        with np.errstate(invalid="ignore"):  # converting a signalling NaN would warn
+            piece = read(array, np.float64)
+        yield piece.ravel("K")
         return
     slowest = max(range(array.ndim), key=lambda axis: (array.shape[axis] > 1, array.strides[axis]))
     for half in np.array_split(array, 2, slowest):

@@ -104,14 +104,14 @@ class Samples:
             return next((each for each in fits if each.residual <= allowed), fit)
 
         if beta is None:
-            betas = [*_USUAL_BETAS, *_roundings(fit.beta)]
+            betas = [*_USUAL_BETAS, *roundings(fit.beta)]
             fit = first(self.linear(scale, each, bias) for each in betas)
         if bias is None:
             fit = first(
-                self.linear(scale, fit.beta, each) for each in [1.0, 0.0, *_roundings(fit.bias)]
+                self.linear(scale, fit.beta, each) for each in [1.0, 0.0, *roundings(fit.bias)]
             )
         if scale is None:
-            scales = [alpha / window for alpha in _roundings(fit.scale * window)]
+            scales = [alpha / window for alpha in roundings(fit.scale * window)]
             fit = first(self.linear(each, fit.beta, fit.bias) for each in scales)
         return fit._replace(beta=float(fit.beta))
 
@@ -126,5 +126,5 @@ def _as_good_as(fit: Fit) -> float:
     return 1.3 * fit.residual + 1e-7
 
 
-def _roundings(value: float) -> list[float]:
+def roundings(value: float) -> list[float]:
     return [float(f"{value:.{digits}g}") for digits in range(1, 8)]

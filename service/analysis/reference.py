@@ -5,9 +5,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from service.kernels.plan import axis_reach
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
+
+
+class ShortWindow(NamedTuple):
+    """A loop over a window that leaves out the element at one end."""
+
+    axes: Sequence[int] = ()
+    end: int = 0  # 0 is the first element, and 1 the last
+    clamped: bool = False  # the window is cut to the tensor before it loses the element
 
 
 class Flaws(NamedTuple):
@@ -19,6 +26,9 @@ class Flaws(NamedTuple):
     # What storing a square, or a sum of squares, does to it.
     store_square: Callable[[Array], Array] = np.asarray
     store_sum: Callable[[Array], Array] = np.asarray
+    # The loop that sums the squares, and a gradient's second loop over the neighbours.
+    squares_window: ShortWindow = ShortWindow()
+    neighbours_window: ShortWindow = ShortWindow()
 
 
 NO_FLAWS = Flaws()
@@ -31,48 +41,57 @@ def evaluate(
 
     A gradient's terms can cancel, so its magnitude is the sum of theirs.
     """
-    reaches = [axis_reach(parameters, axis, length) for axis, length in enumerate(inputs[0].shape)]
+    axes, reach = parameters.windowed_axes, parameters.reach
     with np.errstate(all="ignore"):
-        # Only float64 code keeps its parameters unrounded.
+        # Round the parameters to float32, unless the input is float64.
         precision = np.float64 if inputs[0].dtype.type is np.float64 else np.float32
         alpha, beta, bias = (
             float(precision(each)) for each in (parameters.alpha, parameters.beta, parameters.bias)
         )
         x, *gradient = (each.astype(np.float64, copy=False) for each in inputs)
         divisor = (
-            _region_sums(np.ones_like(x), reaches)
+            _region_sums(np.ones_like(x), axes, reach, flaws.squares_window)
             if flaws.shrinking_divisor
             else parameters.local_size
         )
         scale = alpha / divisor
-        sums = flaws.store_sum(_region_sums(flaws.store_square(x * x), reaches))
-        d = bias + flaws.store_sum(scale * sums)
+        sums = _region_sums(flaws.store_square(x * x), axes, reach, flaws.squares_window)
+        d = bias + flaws.store_sum(scale * flaws.store_sum(sums))
         if not gradient:
             result = x / d**beta
             return result, np.abs(result)
-        mirrored = [(ahead, behind) for behind, ahead in reaches]
+        mirrored = axes, reach[::-1], flaws.neighbours_window
         direct = gradient[0] / d**beta
         inner, outer = (scale, 1) if flaws.shrinking_divisor == "neighbours" else (1, scale)
         terms, factor = inner * direct * x / d, 2 * outer * beta * x
         return (
-            direct - factor * _region_sums(terms, mirrored),
-            np.abs(direct) + np.abs(factor) * _region_sums(np.abs(terms), mirrored),
+            direct - factor * _region_sums(terms, *mirrored),
+            np.abs(direct) + np.abs(factor) * _region_sums(np.abs(terms), *mirrored),
         )
 
 
-def _region_sums(values: Array, reaches: Sequence[tuple[int, int]]) -> Array:
-    for axis, (behind, ahead) in enumerate(reaches):
-        if behind or ahead:
-            values = _window_sums(values.swapaxes(0, axis), behind, ahead).swapaxes(0, axis)
+def _region_sums(
+    values: Array, axes: Sequence[int], reach: Sequence[int], short: ShortWindow
+) -> Array:
+    for axis in axes:
+        lines, ends = values.swapaxes(0, axis), list(reach)
+        if axis in short.axes:
+            ends[short.end] -= 1
+            if short.clamped:
+                lines = lines.copy()
+                lines[-short.end] = 0
+        behind, ahead = (min(each, len(lines) - 1) for each in ends)
+        values = _window_sums(lines, behind, ahead).swapaxes(0, axis)
     return values
 
 
 def _window_sums(values: Array, behind: int, ahead: int) -> Array:
     """Sum windows on the first axis. Nothing is subtracted, so a huge value spoils only its own."""
     length, window = len(values), behind + ahead + 1
-    runs = np.zeros_like(values, shape=(length + window - 1, *values.shape[1:]))
-    runs[behind : behind + length] = values
-    total, start, run = np.zeros_like(values), 0, 1
+    # The one spare element at each end lets `behind` or `ahead` be -1.
+    padded = np.zeros_like(values, shape=(length + window + 1, *values.shape[1:]))
+    padded[behind + 1 : behind + 1 + length] = values
+    runs, total, start, run = padded[1:], np.zeros_like(values), 0, 1
     # `runs` holds sums of 1, 2, 4, ... neighbours, and the window's binary digits pick among them.
     while True:
         if window & run:

@@ -47,6 +47,46 @@ class Verdict(NamedTuple):
     matches: list[Candidate]  # the candidates that fit, and that the data cannot tell from the best
 
 
+class Finding(NamedTuple):
+    verdict: Verdict
+    output_layouts: dict[Layout, Layout]  # the output's layout for each one that the input may have
+
+
+# The output with the input's axes, and the layouts that put its elements in that order.
+Pairing = tuple[Array, dict[Layout, Layout]]
+
+
+def pairings(x: Array, y: Array, sources: list[Layout], targets: list[Layout]) -> list[Pairing]:
+    """Return the ways in which the output's elements may correspond to the input's.
+
+    `sources` are the input's possible layouts, and `targets` the output's. Equal ones come first.
+    """
+    found: dict[tuple[int, ...], Pairing] = {}
+    for source, target in sorted(product(sources, targets), key=lambda pair: pair[0] != pair[1]):
+        if as_nchw(y, target).shape == as_nchw(x, source).shape:
+            aligned = from_nchw(as_nchw(y, target), source)
+            _, layouts = found.setdefault(aligned.squeeze().strides, (aligned, {}))
+            layouts.setdefault(source, target)
+    return list(found.values())
+
+
+def best_finding(
+    x: Array, pairings: list[Pairing], beliefs: Beliefs, tolerance: Tolerance
+) -> Finding:
+    """Return the first pairing's finding in which something fits, or else the closest one."""
+    findings = []
+    for y, layouts in pairings:
+        findings.append(Finding(identify(x, y, list(layouts), beliefs, tolerance), layouts))
+        if findings[-1].verdict.matches:
+            return findings[-1]
+    return min(
+        findings,
+        key=lambda each: (
+            [(one.mismatches, one.error) for one in each.verdict.ranked] or [(math.inf,)]
+        ),
+    )
+
+
 def identify(
     x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tolerance: Tolerance
 ) -> Verdict:
@@ -65,7 +105,7 @@ def identify(
     return Verdict(ranked, [each for each in ranked if each.error <= limit])
 
 
-def explain(
+def other_convention(
     case: Case, layout: Layout, suspect: Sequence[int], refit: bool
 ) -> tuple[Convention, Parameters] | None:
     """Find another reading of the same size under which a mismatching output is right.

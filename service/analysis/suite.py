@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from service.analysis import reference
+from service.analysis import case_list, reference
 from service.spec.arrays import Array
 from service.spec.data_types import DIRECTML_TYPES, DataType
 from service.spec.descriptor import Descriptor, LrnDescriptor, LrnGradDescriptor
@@ -43,6 +43,11 @@ def _tiny(x: Array, half: bool) -> Array:
     return (x + 2 * np.sign(x)) * (1e-4 if half else 1e-25)
 
 
+def _magnitudes(x: Array, half: bool) -> Array:
+    """Give the columns sizes from tiny to large. A rough power is often good in one range only."""
+    return x * np.geomspace(1e-3, 1e3, x.shape[3])
+
+
 def _one_nan(x: Array, half: bool) -> Array:
     x[0, 2, 1, 1] = np.nan
     return x
@@ -62,8 +67,8 @@ def _strong(size: int, **changes: Any) -> Parameters:
     return Parameters(size, alpha=2.5, beta=0.75, bias=1.5)._replace(**changes)
 
 
-def _spatial(size: int) -> Parameters:
-    return _strong(size, cross_channel=False)
+def _spatial(size: int, **changes: Any) -> Parameters:
+    return _strong(size, cross_channel=False, **changes)
 
 
 def _strided(parameters: Parameters, *strides: tuple[int, ...] | None) -> Recipe:
@@ -74,29 +79,70 @@ def _strided(parameters: Parameters, *strides: tuple[int, ...] | None) -> Recipe
 _NHWC, _WHCN = (210, 1, 42, 7), (1, 2, 14, 70)
 _PADDED = ((320, 44, 8, 1), (290, 1, 56, 9), (500, 70, 13, 2))
 _PLANES = (2, 3, 9, 11)
+_LONG = 65538  # more than 16 bits can count, and than a GPU's grid holds on its y or z axis
+_BETAS = (0, 0.25, 0.5, 0.6, 1, 1.5, 2)
 _RECIPES = {
-    **{f"channels-size{size}": Recipe(_strong(size)) for size in (1, 2, 3, 4, 5)},
-    "channels-size15": Recipe(_strong(15), (2, 37, 3, 3)),
+    # Windows. Kernels have unrolled code for each small size, and fixed buffers for the rest.
+    **{f"channels-size{size}": Recipe(_strong(size)) for size in (1, 2, 3, 4, 5, 7, 9, 11)},
+    **{f"channels-size{size}": Recipe(_strong(size), (2, 37, 3, 3)) for size in (15, 16)},
+    "channels-size259": Recipe(_strong(259), (1, 300, 1, 2)),
     "channels-fewer-than-window": Recipe(_strong(9), (2, 3, 5, 7)),
     "channels-one": Recipe(_strong(5), (2, 1, 5, 7)),
-    "channels-many": Recipe(_strong(5), (2, 1031, 1, 3)),
-    "channels-large-plane": Recipe(_strong(3), (2, 5, 33, 35)),
-    "channels-alexnet": Recipe(Parameters(5), (1, 96, 7, 7), _after_relu),
-    **{f"channels-beta{beta}": Recipe(_strong(5, beta=beta)) for beta in (0.5, 0.6, 1)},
-    "channels-bias0": Recipe(_strong(5, bias=0)),
-    "channels-outliers": Recipe(_strong(5), (2, 24, 3, 3), _outliers),
-    "channels-overflow": Recipe(Parameters(5), values=_huge),
-    "channels-underflow": Recipe(_strong(5, beta=0.5, bias=0), values=_tiny),
-    "channels-nan": Recipe(_strong(3), values=_one_nan),
-    **{f"spatial-size{size}": Recipe(_spatial(size), _PLANES) for size in (2, 3, 4, 5)},
+    "channels-pixel": Recipe(_strong(5), (2, 21, 1, 1)),
+    **{f"spatial-size{size}": Recipe(_spatial(size), _PLANES) for size in (1, 2, 3, 4, 5, 7, 9)},
+    "spatial-size35": Recipe(_spatial(35), (1, 1, 38, 41)),
     "spatial-smaller-than-window": Recipe(_spatial(7), (2, 3, 2, 3)),
+    # Each axis in turn is longer than a launch or a tile. Even windows need uneven halos.
+    "channels-many": Recipe(_strong(5), (2, 1031, 1, 3)),
+    "channels-large-plane": Recipe(_strong(5), (2, 5, 17, 63)),
+    "channels-large-batch": Recipe(_strong(3), (_LONG, 1, 1, 1)),
+    "channels-large-depth": Recipe(_strong(8), (1, _LONG, 1, 1)),
+    "channels-large-height": Recipe(_strong(5), (1, 1, _LONG, 1)),
+    "channels-large-width": Recipe(_strong(3), (1, 2, 1, _LONG)),
+    "spatial-wide": Recipe(_spatial(3), (1, 1, 2, 4127)),
     "spatial-large-plane": Recipe(_spatial(3), (1, 2, 67, 131)),
+    "spatial-large-batch": Recipe(_spatial(3), (_LONG, 1, 1, 1)),
+    "spatial-large-depth": Recipe(_spatial(3), (1, _LONG, 1, 1)),
+    "spatial-large-height": Recipe(_spatial(8), (1, 1, _LONG, 1)),
+    "spatial-large-width": Recipe(_spatial(6), (1, 1, 1, _LONG)),
+    # Sizes that fill whole vectors and tiles, and sizes that fill only the narrower vectors.
+    "channels-round": Recipe(_strong(5), (2, 64, 4, 16)),
+    "channels-round-depth": Recipe(_strong(3), (1, 256, 1, 16)),
+    "channels-round-plane": Recipe(_strong(5), (1, 8, 8, 128)),
+    "channels-round-by4": Recipe(_strong(3), (12, 12, 3, 12)),
+    "channels-round-by8": Recipe(_strong(4), (8, 24, 1, 24)),
+    "spatial-round": Recipe(_spatial(3), (1, 2, 32, 128)),
+    "spatial-round-tile": Recipe(_spatial(5), (1, 4, 32, 32)),
+    "spatial-round-by4": Recipe(_spatial(5), (3, 4, 12, 12)),
+    "spatial-round-by8": Recipe(_spatial(4), (1, 3, 24, 24)),
+    # Parameters that have fast paths, and others that no short number holds.
+    **{f"channels-beta{beta}": Recipe(_strong(5, beta=beta)) for beta in _BETAS},
+    **{f"spatial-beta{beta}": Recipe(_spatial(3, beta=beta), _PLANES) for beta in (0.5, 1)},
+    "channels-beta8.3": Recipe(Parameters(6, 0.031, 8.3, 0.7)),
+    "spatial-beta8.3": Recipe(Parameters(3, 0.011, 8.3, 0.7, cross_channel=False), _PLANES),
+    "channels-alpha0": Recipe(_strong(5, alpha=0)),
+    "channels-bias0": Recipe(_strong(5, bias=0)),
+    "channels-bias700.3": Recipe(Parameters(5, 300.7, 0.745, 700.3)),
+    "channels-negative": Recipe(Parameters(5, -0.002, -1.5, 2)),
+    # Values.
+    "channels-alexnet": Recipe(Parameters(5), (1, 96, 7, 7), _after_relu),
+    "spatial-relu": Recipe(Parameters(3, cross_channel=False), _PLANES, _after_relu),
+    "channels-magnitudes": Recipe(_strong(5, bias=1e-5), (2, 7, 1, 40), _magnitudes),
+    "channels-outliers": Recipe(_strong(5), (2, 24, 3, 3), _outliers),
     "spatial-outliers": Recipe(_spatial(3), _PLANES, _outliers),
+    "channels-overflow": Recipe(Parameters(5), values=_huge),
     "spatial-overflow": Recipe(Parameters(3, cross_channel=False), _PLANES, _huge),
+    "channels-underflow": Recipe(_strong(5, beta=0.5, bias=0), values=_tiny),
+    "spatial-underflow": Recipe(_spatial(3, beta=0.5, bias=0), _PLANES, _tiny),
+    "channels-nan": Recipe(_strong(3), values=_one_nan),
+    "spatial-nan": Recipe(_spatial(3), _PLANES, _one_nan),
+    # Strides.
     "strided-nhwc": _strided(_strong(5), _NHWC, _NHWC, _NHWC),
     "strided-nhwc-spatial": _strided(_spatial(3), _NHWC, _NHWC, _NHWC),
+    "strided-nhwc-round": Recipe(_strong(5), (2, 64, 2, 4), strides=((512, 1, 256, 64),) * 3),
     "strided-padded": _strided(_strong(5), *_PADDED),
     "strided-padded-spatial": _strided(_spatial(3), *_PADDED),
+    "strided-batch": _strided(_strong(4), (240, 30, 6, 1), (270, 30, 6, 1), (300, 30, 6, 1)),
     "strided-input": _strided(_strong(3), _WHCN, _NHWC, None),
     "strided-output": _strided(_strong(3), None, None, _NHWC),
     "strided-broadcast": _strided(_strong(3), (0, 6, 0, 1), (30, 0, 6, 1), None),
@@ -121,11 +167,14 @@ def suite(names: Iterable[str], seed: int) -> dict[str, bytes]:
         generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
         x, g = generator.standard_normal((2, *recipe.shape))
         x = recipe.values(3 * x, data_type is DataType.FLOAT16) if recipe.values else 3 * x
+        if recipe.values is _after_relu:  # pooling leaves zeros in the gradient too
+            g = np.maximum(g, 0)
         inputs = []
         for (stem, tensor), values in zip(descriptor.inputs.items(), (x, g), strict=False):
             inputs.append(_add_tensor(files, f"{name}/{stem}", tensor, values))
         expected, _ = reference.evaluate(inputs, descriptor.parameters)
         _add_tensor(files, f"{name}/expected", descriptor.output, expected)
+    files[case_list.LIST_FILE] = case_list.table(descriptors)
     return files | {"dxdispatch.json": _json(_dxdispatch_model(descriptors))}
 
 

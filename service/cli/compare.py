@@ -8,9 +8,10 @@ import argparse
 from importlib import import_module
 from pathlib import Path
 
-from service.analysis import faults
+from service.analysis import faults, rivals
 from service.analysis.comparison import Case, Comparison, Tolerance
-from service.cli import reports, suites, workload
+from service.analysis.explanation import explain
+from service.cli import reports, suite_files, suites, workload
 from service.cli.files import unchanged
 from service.cli.outputs import check_output, replacing
 from service.cli.tensor_files import file_of, read_tensor
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reports.add_tolerance_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--plot", metavar="FILE", help="draw the errors, as .png, .svg or .pdf")
-    suites.add_only_argument(parser)
+    suites.add_selection_arguments(parser)
     workload.add_arguments(parser)
 
 
@@ -53,8 +54,9 @@ def _files(arguments: argparse.Namespace) -> list[Path]:
 
 
 def _compare_files(arguments: argparse.Namespace) -> int:
-    if arguments.only:
-        raise UsageError("--only is for a folder of test vectors, not for one output")
+    for name in ("only", "skip"):
+        if getattr(arguments, name):
+            raise UsageError(f"--{name} is for a folder of test vectors, not for one output")
     work = workload.from_flags(arguments)
     layout = arguments.output_layout or work.layout
     described = work.descriptor.output if work.descriptor and not arguments.output_layout else None
@@ -69,19 +71,22 @@ def _compare_files(arguments: argparse.Namespace) -> int:
     with unchanged(files):
         case.check_range()
         comparison = case.compare(with_maps=bool(arguments.plot))
-        rivals = [] if comparison.mismatches else case.rivals()
+        doubt = None if comparison.mismatches else rivals.doubt(case, comparison.worst.error)
     if arguments.json:
-        print_json(reports.as_json(comparison) | ({"cannot_tell": rivals} if rivals else {}))
+        doubts = {"cannot_tell": doubt.rivals, "scale_by": doubt.scale} if doubt else {}
+        print_json(reports.as_json(comparison) | doubts)
     else:
-        print_lines(*reports.as_text(comparison, rivals))
+        print_lines(*reports.as_text(comparison, doubt))
     if arguments.plot:
-        _draw(arguments.plot, comparison, reports.headline(comparison, rivals))
+        _draw(arguments.plot, comparison, reports.headline(comparison, doubt))
     if not comparison.mismatches:
-        return reports.CANNOT_TELL if rivals else 0
+        return reports.CANNOT_TELL if doubt else 0
     if not arguments.json:
-        causes = faults.causes(faults.arithmetic_faults(case), comparison.worst.position)
+        suspect = comparison.worst.position
+        causes = faults.reproducing(faults.arithmetic_faults(case), suspect)
+        altered = faults.altered_parameters(case, suspect)
         layout = NCHW if work.first.is_raw else work.layout
-        print_lines(*reports.explanation(case, comparison, layout, causes))
+        print_lines(*reports.explanation(explain(case, suspect, layout, causes, altered)))
     return reports.MISMATCH
 
 
@@ -92,15 +97,24 @@ def _compare_suite(arguments: argparse.Namespace) -> int:
     for name in (*workload.FLAGS, "output_layout"):
         if getattr(arguments, name) is not None:
             raise UsageError(f"--{name.replace('_', '-')} is for one output, not for a folder")
-    cases = suites.find_cases(suite, arguments.only)
-    if arguments.plot and len(cases) > 1:
-        raise UsageError(f"--plot draws one case, found {len(cases)}; give its folder, or --only")
-    outcomes = suites.judge_all(suite, cases, arguments)
+    cases = suite_files.find_cases(suite)
+    names = suites.selected(cases, arguments)
+    if arguments.plot and len(names) > 1:
+        raise UsageError(f"--plot draws one case, found {len(names)}; give its folder, or --only")
+    options = suite_files.Options(
+        arguments.rtol, arguments.atol, with_maps=bool(arguments.plot), refit=len(names) == 1
+    )
+    outcomes = {}
+    for name in names:
+        outcomes[name] = suite_files.judge(suite, *cases[name], options)
+        if outcomes[name].status == "failed" and not arguments.json:
+            suites.print_failure(name, outcomes[name])
+    suites.print_summary(outcomes, arguments.json)
     if arguments.plot:
-        if not (comparison := outcomes[0].comparison):
+        if not (comparison := outcomes[names[0]].comparison):
             raise InvalidTensorError("--plot: the case has no output that can be drawn")
         _draw(arguments.plot, comparison, reports.headline(comparison))
-    return 0 if all(each.status == "passed" for each in outcomes) else reports.MISMATCH
+    return 0 if all(each.status == "passed" for each in outcomes.values()) else reports.MISMATCH
 
 
 def _draw(path: str, comparison: Comparison, title: str) -> None:

@@ -5,18 +5,16 @@ them. The rest are fitted. The ranking and the matching descriptor are printed.
 """
 
 import argparse
-import math
 import os
 import shlex
 import subprocess
-from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
-from service.analysis import file_arrays
+from service.analysis import file_arrays, search
 from service.analysis.comparison import DEFAULT_RTOL, Tolerance
 from service.analysis.conventions import USUAL_LAYOUTS
-from service.analysis.search import Beliefs, Verdict, identify
+from service.analysis.explanation import rounded_to
+from service.analysis.search import Beliefs, Finding, Pairing, Verdict
 from service.cli import reports, workload
 from service.cli.descriptor_files import Operator
 from service.cli.files import unchanged
@@ -24,27 +22,12 @@ from service.cli.reports import CANNOT_TELL, MISMATCH
 from service.cli.tensor_files import Tensor, file_of, read_tensor
 from service.cli.terminal import argparse_type, print_json, print_lines
 from service.errors import InvalidTensorError
-from service.spec.arrays import Array
 from service.spec.data_types import DataType
 from service.spec.descriptor import LrnDescriptor
 from service.spec.layouts import NCHW, Layout, check_shape, from_nchw, parse_layout
 from service.spec.parameters import finite_float32, scalar_fields, window_size
 
 _SHOWN = 5
-
-
-class _Pairing(NamedTuple):
-    """One way in which the output's elements may correspond to the input's."""
-
-    x: Tensor
-    y: Tensor
-    aligned: Array  # the output, with the input's axes
-    layouts: dict[Layout, Layout]  # each layout that the input may have, with the output's
-
-
-class _Finding(NamedTuple):
-    pairing: _Pairing
-    verdict: Verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,12 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    pairings = _read(arguments)
-    x, y = pairings[0].x.array, pairings[0].y.array
+    source, target, pairings = _read(arguments)
+    x, y = source.array, target.array
     beliefs = Beliefs(*(getattr(arguments, name) for name in Beliefs._fields))
     tolerance = Tolerance.of([x, y], arguments.rtol, arguments.atol)
     with unchanged([file_of(arguments.input), file_of(arguments.output)]):
-        finding = _search(pairings, beliefs, tolerance)
+        finding = search.best_finding(x, pairings, beliefs, tolerance)
     if not finding.verdict.ranked:
         print_lines("Nothing can be fitted: no output is a normal number with its input's sign.")
         if not any(piece.any() for each in (x, y) for piece in file_arrays.pieces(each)):
@@ -92,24 +75,28 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         _print_ranking(finding.verdict, x.size)
         if finding.verdict.matches:
-            return _print_matches(finding, beliefs, tolerance)
+            code = _print_matches(finding.verdict, beliefs, tolerance)
+            _print_descriptor(source, target, finding)
+            return code
         print_lines(f"Nothing fits: no convention is within {tolerance.rtol:g} of every element.")
-        free = finding if beliefs == Beliefs() else _search(pairings, Beliefs(), tolerance)
+        free = finding
+        if beliefs != Beliefs():
+            free = search.best_finding(x, pairings, Beliefs(), tolerance)
         if free.verdict.matches:
             print_lines(
                 "",
                 f"Without your values, this fits: {free.verdict.matches[0].convention.describe()}",
             )
-            _print_descriptor(free)
+            _print_descriptor(source, target, free)
             return MISMATCH
         if (best := finding.verdict.ranked[0]).mismatches < x.size / 2:
-            flags = reports.as_flags(best.convention, best.parameters)
+            flags = reports.as_flags(best.parameters, best.convention.layout)
             print_lines(f"The first fits all but {best.mismatches:,} of {x.size:,}, with {flags}")
-    print_lines(*reports.rounding_hint(y, tolerance), _compare_advice(arguments))
+    print_lines(*reports.rounding_hint(rounded_to(y, tolerance)), _compare_advice(arguments))
     return MISMATCH
 
 
-def _read(arguments: argparse.Namespace) -> list[_Pairing]:
+def _read(arguments: argparse.Namespace) -> tuple[Tensor, Tensor, list[Pairing]]:
     operator = workload.named_operator(arguments)
     descriptor = operator.descriptor if operator and operator.sized else None
     x = read_tensor(arguments.input, descriptor.input_tensor if descriptor else None)
@@ -125,7 +112,12 @@ def _read(arguments: argparse.Namespace) -> list[_Pairing]:
     targets = _layouts(y, arguments.output_layout)
     if not (arguments.output_layout or y.is_raw) and len(arguments.layout or "") == y.array.ndim:
         targets.insert(0, arguments.layout)
-    return _pairings(x, y, sources, targets)
+    if not (pairings := search.pairings(x.array, y.array, sources, targets)):
+        raise InvalidTensorError(
+            f"{y.name}: expected the shape {x.array.shape} like the input, found {y.array.shape}; "
+            "--layout and --output-layout name other axis orders"
+        )
+    return x, y, pairings
 
 
 def _fitting_layouts(x: Tensor, layouts: list[Layout], operator: Operator) -> list[Layout]:
@@ -142,44 +134,12 @@ def _fitting_layouts(x: Tensor, layouts: list[Layout], operator: Operator) -> li
     return fitting
 
 
-def _pairings(x: Tensor, y: Tensor, sources: list[Layout], targets: list[Layout]) -> list[_Pairing]:
-    """Pair the files' possible layouts. Pairs in which both have the same one come first."""
-    pairings: dict[tuple[int, ...], _Pairing] = {}
-    for source, target in sorted(product(sources, targets), key=lambda pair: pair[0] != pair[1]):
-        if y.nchw(target).shape == x.nchw(source).shape:
-            aligned = from_nchw(y.nchw(target), source)
-            pairing = pairings.setdefault(aligned.squeeze().strides, _Pairing(x, y, aligned, {}))
-            pairing.layouts.setdefault(source, target)
-    if not pairings:
-        raise InvalidTensorError(
-            f"{y.name}: expected the shape {x.array.shape} like the input, found {y.array.shape}; "
-            "--layout and --output-layout name other axis orders"
-        )
-    return list(pairings.values())
-
-
 def _layouts(tensor: Tensor, given: Layout | None) -> list[Layout]:
     if tensor.is_raw:
         return [NCHW]
     layouts = [given] if given else list(USUAL_LAYOUTS.get(tensor.array.ndim, [NCHW]))
     check_shape(tensor.name, tensor.array.shape, layouts[0])
     return layouts
-
-
-def _search(pairings: list[_Pairing], beliefs: Beliefs, tolerance: Tolerance) -> _Finding:
-    """Return the first pairing under which something fits, or else the one that comes closest."""
-    findings = []
-    for each in pairings:
-        verdict = identify(each.x.array, each.aligned, list(each.layouts), beliefs, tolerance)
-        findings.append(_Finding(each, verdict))
-        if verdict.matches:
-            return findings[-1]
-    return min(
-        findings,
-        key=lambda each: (
-            [(one.mismatches, one.error) for one in each.verdict.ranked] or [(math.inf,)]
-        ),
-    )
 
 
 def _print_ranking(verdict: Verdict, elements: int) -> None:
@@ -190,8 +150,8 @@ def _print_ranking(verdict: Verdict, elements: int) -> None:
     print_lines("")
 
 
-def _print_matches(finding: _Finding, beliefs: Beliefs, tolerance: Tolerance) -> int:
-    best, *rivals = finding.verdict.matches
+def _print_matches(verdict: Verdict, beliefs: Beliefs, tolerance: Tolerance) -> int:
+    best, *rivals = verdict.matches
     if rivals:
         print_lines(
             f"The data cannot tell the first {len(rivals) + 1} apart. Try larger values, "
@@ -209,12 +169,11 @@ def _print_matches(finding: _Finding, beliefs: Beliefs, tolerance: Tolerance) ->
             f"Fitted: {', '.join(fitted)}. Within a relative {tolerance.rtol:g} nearby values can "
             "fit too, so these may not be the true ones."
         )
-    _print_descriptor(finding)
     return 0 if settled else CANNOT_TELL
 
 
-def _print_descriptor(finding: _Finding) -> None:
-    (x, y, _, layouts), best = finding.pairing, finding.verdict.matches[0]
+def _print_descriptor(x: Tensor, y: Tensor, finding: Finding) -> None:
+    layouts, best = finding.output_layouts, finding.verdict.matches[0]
     source = best.convention.layout
     if layouts[source] != source:
         print_lines(f"The output's axes are {layouts[source]}.")

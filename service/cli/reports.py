@@ -3,19 +3,18 @@
 import argparse
 import json
 import math
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from service.analysis import file_arrays
-from service.analysis.comparison import AXIS_NAMES, DEFAULT_RTOL, Case, Comparison, Tolerance
+from service.analysis.comparison import AXIS_NAMES, DEFAULT_RTOL, Comparison
 from service.analysis.conventions import Convention
-from service.analysis.search import explain
-from service.cli.terminal import argparse_type, enumeration
+from service.analysis.explanation import Explanation
+from service.analysis.rivals import Doubt
+from service.cli.terminal import argparse_type, enumeration, not_negative
 from service.spec.arrays import Array
 from service.spec.layouts import NCHW, Layout
-from service.spec.parameters import Parameters, finite_float32
+from service.spec.parameters import Parameters
 
 MISMATCH, CANNOT_TELL = 3, 4  # exit codes
 
@@ -28,13 +27,7 @@ def add_tolerance_arguments(parser: argparse.ArgumentParser) -> None:
         ("--rtol", f"the relative tolerance (default {defaults})"),
         ("--atol", "an absolute one, added to it (default: float32's smallest normal number)"),
     ):
-        parser.add_argument(flag, type=argparse_type(_not_negative), metavar="X", help=description)
-
-
-def _not_negative(value: Any) -> float:
-    if (number := finite_float32(value)) < 0:
-        raise ValueError(f"expected at least 0, found {number}")
-    return number
+        parser.add_argument(flag, type=argparse_type(not_negative), metavar="X", help=description)
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
@@ -59,20 +52,20 @@ def _json_number(value: float) -> float | str:
     return value if math.isfinite(value) else json.dumps(value)
 
 
-def headline(comparison: Comparison, rivals: Sequence[str] = ()) -> str:
+def headline(comparison: Comparison, doubt: Doubt | None = None) -> str:
     elements, within = math.prod(comparison.shape), f"a relative {comparison.rtol:g}"
     if not comparison.mismatches:
-        verdict = "The data cannot tell" if rivals else "Match"
+        verdict = "The data cannot tell" if doubt else "Match"
         return f"{verdict}: all {elements:,} elements are within {within}"
     return f"Mismatch: {comparison.mismatches:,} of {elements:,} elements are not within {within}"
 
 
-def as_text(comparison: Comparison, rivals: Sequence[str] = ()) -> list[str]:
+def as_text(comparison: Comparison, doubt: Doubt | None = None) -> list[str]:
     worst = comparison.worst
     place = ", ".join(f"{name} {at}" for name, at in zip(AXIS_NAMES, worst.position, strict=True))
     error = f" (relative error {worst.error:.2g})" if math.isfinite(worst.error) else ""
     lines = [
-        headline(comparison, rivals),
+        headline(comparison, doubt),
         f"Worst: {place}: expected {worst.expected:.8g}, found {worst.actual:.8g}{error}",
     ]
     if comparison.mismatches:
@@ -82,9 +75,12 @@ def as_text(comparison: Comparison, rivals: Sequence[str] = ()) -> list[str]:
     counts = {"zero": comparison.zeros, "NaN or infinite": comparison.not_finite}
     if kinds := [f"{count:,} {kind}" for kind, count in counts.items() if count]:
         lines.append(f"Among the wrong values: {', '.join(kinds)}")
-    if rivals:
-        advice = "Use larger inputs or a smaller tolerance."
-        lines.append(f"But {enumeration(rivals, len(rivals))} would match too. {advice}")
+    if doubt:
+        advice = f"Use normal random inputs with a deviation of {doubt.deviation:.3g}"
+        if doubt.scale:
+            advice = f"Multiply the input by {doubt.scale:g} and run the port again"
+        lines.append(f"But {enumeration(doubt.rivals, len(doubt.rivals))} would match too.")
+        lines.append(f"{advice}, or give a smaller tolerance.")
     return lines
 
 
@@ -102,42 +98,33 @@ def with_frameworks(convention: Convention) -> str:
     return f"{convention.describe()}{frameworks and f'  [{frameworks}]'}"
 
 
-def as_flags(convention: Convention, parameters: Parameters) -> str:
+def as_flags(parameters: Parameters, layout: Layout) -> str:
     """Return the flags that make `run` or `compare` compute this."""
     values = [f"--{name} {getattr(parameters, name):.9g}" for name in ("alpha", "beta", "bias")]
     flags = {
-        "--no-cross-channel": convention.region == "spatial",
-        "--cross-channel-region VOLUME": convention.region == "volume",
-        "--even-window BEHIND": convention.side == "BEHIND",
-        f"--layout {convention.layout}": convention.layout != NCHW,
+        "--no-cross-channel": not parameters.cross_channel,
+        "--cross-channel-region VOLUME": parameters.cross_channel_region == "VOLUME",
+        "--even-window BEHIND": parameters.even_window == "BEHIND",
+        f"--layout {layout}": layout != NCHW,
     }
     return " ".join([f"--size {parameters.local_size}", *values, *filter(flags.get, flags)])
 
 
-def explanation(
-    case: Case, comparison: Comparison, layout: Layout, causes: Iterable[str]
-) -> list[str]:
-    """Say what reproduces a mismatch: another convention, one of `causes`, or other parameters."""
-    suspect = comparison.worst.position
-    if found := explain(case, layout, suspect, refit=False):
-        cause = f"Another convention explains it: {with_frameworks(found[0])}"
-        return [cause, f"It matches with {as_flags(*found)}"]
-    for cause in causes:
-        return [f"A known fault explains it: {cause}"]
-    if found := explain(case, layout, suspect, refit=True):
-        cause = f"Other parameters explain it: {found[0].describe()}"
-        return [cause, f"It matches with {as_flags(*found)}"]
-    hint = rounding_hint(case.output, case.tolerance)
-    return ["No other convention with this size explains it.", *hint]
+def explanation(found: Explanation) -> list[str]:
+    flags = [f"It matches with {as_flags(*found.match)}"] if found.match else []
+    if found.convention:
+        return [f"Another convention explains it: {with_frameworks(found.convention)}", *flags]
+    if found.fault:
+        return [f"A known fault explains it: {found.fault}"]
+    if found.match:
+        marked = ", ".join(f"{name} {new} in place of {old}" for name, new, old in found.changes)
+        return [f"Other parameters explain it: {marked}", *flags]
+    return ["No other convention with this size explains it.", *rounding_hint(found.rounded_to)]
 
 
-def rounding_hint(output: Array, tolerance: Tolerance) -> list[str]:
-    """Return a hint if the output seems computed in a smaller type than it was saved in."""
-    values = next(file_arrays.pieces(output))
-    values = values[np.isfinite(values) & (values != 0)]
-    for name in ("bfloat16", "float16"):
-        with np.errstate(over="ignore"):
-            exact = len(values) and (values.astype(name) == values).all()
-        if exact and tolerance.rtol < DEFAULT_RTOL[name]:
-            return [f"The output looks rounded to {name}. If so, give --rtol {DEFAULT_RTOL[name]}."]
-    return []
+def rounding_hint(type_name: str | None) -> list[str]:
+    if not type_name:
+        return []
+    return [
+        f"The output looks rounded to {type_name}. If so, give --rtol {DEFAULT_RTOL[type_name]}."
+    ]

@@ -1,8 +1,8 @@
 """Write a conformance suite for any implementation of the operator and its gradient.
 
 Each case is a folder with descriptor.json, its inputs and the expected result, as packed .npy files
-and as raw .bin files that follow the descriptor's strides. Save your result beside them as
-output.bin or output.npy, and `lrn compare FOLDER` judges every case.
+and as raw .bin files that follow the descriptor's strides. cases.tsv lists them all. Save your
+result in each folder as output.bin or output.npy, and `lrn compare FOLDER` judges every case.
 """
 
 import argparse
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from service.analysis.suite import CASES, suite
 from service.cli.outputs import write_folder
-from service.cli.suites import add_only_argument, selected
+from service.cli.suites import add_selection_arguments, selected
 from service.cli.terminal import argparse_type, print_lines
 from service.spec.parameters import UINT_MAX, whole_number
 
@@ -24,11 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for the random inputs (default 0)",
     )
-    add_only_argument(parser)
+    add_selection_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    names = selected(CASES, arguments.only)
+    names = selected(CASES, arguments)
     files = suite(names, arguments.seed)
     write_folder(Path(arguments.folder), files)
     megabytes = sum(map(len, files.values())) / 1e6

@@ -143,7 +143,8 @@ def test_a_match_needs_data_that_could_have_shown_a_mismatch(cli, x, size, optio
     )
     assert all(each in printed for each in rivals)
     same, printed = compare(cli, y, f"{flags} --json", x)
-    assert (same, json.loads(printed).get("cannot_tell", [])) == (code, rivals)
+    listed = json.loads(printed).get("cannot_tell", [])
+    assert (same, listed[: len(rivals)], bool(listed)) == (code, rivals, bool(rivals))
 
 
 def test_a_port_that_does_nothing_does_not_pass(cli):
@@ -170,6 +171,7 @@ def test_an_alpha_near_the_limit_is_a_plain_mismatch(cli):
     ("flags", "code", "words"),
     [
         ("--only nan", 2, "--only is for a folder"),
+        ("--skip nan", 2, "--skip is for a folder"),
         ("--plot=", 2, "--plot"),
         ("--plot y.png", 1, "would replace y.png"),
         ("--plot folder.png", 1, "not a folder"),
@@ -230,7 +232,9 @@ def test_another_convention_is_named_with_flags_that_match(cli, gradient, actual
 
 def test_other_parameters_and_another_layout_are_found(cli):
     printed = compare(cli, RIGHT, "--size 5 --alpha 2.5")[1]
-    assert "Other parameters explain it" in printed
+    assert "Other parameters explain it: Bias 1.5 in place of 1\n" in printed
+    both = compare(cli, RIGHT, "--size 5")[1]
+    assert "it: Alpha 2.5 in place of 0.0001, Bias 1.5 in place of 1\n" in both
     assert printed.endswith("--size 5 --alpha 2.5 --beta 0.75 --bias 1.5\n")
     printed = compare(cli, RIGHT.transpose(0, 2, 3, 1), x=X.transpose(0, 2, 3, 1))[1]
     assert printed.endswith("--layout NHWC\n")

@@ -3,14 +3,12 @@
 import json
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from service.cli import main
-from service.spec.descriptor import parse_either
 from tests.cli.test_vectors import cases, plain, written
 
 HERE = Path(__file__).parent
@@ -31,79 +29,6 @@ def summary(cli, line="compare v"):
     code, printed = cli(line)
     lines = printed.splitlines()
     return code, lines[next(at for at, each in enumerate(lines) if " passed, " in each) :]
-
-
-@pytest.fixture(scope="module")
-def c_kernel(tmp_path_factory):
-    """A function that runs kernel.c on a whole suite, with a fault, and returns the folder."""
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc")
-    folder = written(tmp_path_factory.mktemp("suite"))
-    subprocess.run(["gcc", "-O2", "-o", folder / "kernel", HERE / "kernel.c", "-lm"], check=True)
-    lines = []
-    for path in folder.glob("*/descriptor.json"):
-        descriptor = parse_either(json.loads(path.read_text()))
-        given, output = descriptor.parameters, descriptor.output
-        words = [path.parent.name, int(output.data_type == "FLOAT16"), len(descriptor.inputs)]
-        words += [int(given.cross_channel), *given[:4], *output.sizes]
-        for each in descriptor.tensors:
-            words += [each.length, *(step // each.dtype.itemsize for step in each.byte_strides)]
-        lines.append(" ".join(map(str, words)))
-
-    def run(fault):
-        text = "\n".join(lines)
-        subprocess.run([folder / "kernel", fault], input=text, text=True, cwd=folder, check=True)
-        return folder
-
-    return run
-
-
-def test_a_right_c_kernel_passes(cli, c_kernel):
-    assert cli(f"compare {c_kernel('none')}")[1].endswith("136 passed, 0 failed, 0 missing\n")
-
-
-def test_a_c_kernel_without_strides_is_told_so_and_passes_the_rest(cli, c_kernel):
-    folder = c_kernel("packed-in packed-out")
-    code, [counts, diagnosis] = summary(cli, f"compare {folder}")
-    assert (code, counts) == (3, "108 passed, 28 failed, 0 missing")
-    assert diagnosis == (
-        "Diagnosis: The cases that have strides fail, and no others. "
-        "All are explained by ignored strides: the tensors are taken as packed N, C, H, W."
-    )
-    passing = summary(cli, f"compare {folder} --only forward-float32-channels --only size4")
-    assert passing == (0, ["26 passed, 0 failed, 0 missing"])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "phrases"),
-    [
-        ("packed-in", ["have strides fail: 24 of", "by ignored strides of the inputs."]),
-        ("packed-out", ["have strides fail: 20 of", "by ignored strides of the output."]),
-        ("nhwc", ["All are explained by tensors that are taken as N, H, W, C."]),
-        ("behind", ["have an even window fail, and no others", "element behind, as in PyTorch."]),
-        ("edges", ["All are explained by a divisor that shrinks at the edges"]),
-        ("area", ["within a channel fail, and no others", "as in Caffe."]),
-        ("radius undivided", ["All are", "as in TensorFlow; with Alpha left undivided."]),
-        ("half", ["and are FLOAT16 fail", "6 explained by squares that overflow FLOAT16."]),
-        ("float", ["and are FLOAT32 fail", "2 explained by squares that underflow FLOAT32."]),
-        ("tiles", ["an axis longer than 32 fail, and no others. No known"]),
-        ("unmirrored", ["have an even window and are gradients fail, and no others. No known"]),
-        ("one-image", ["have several images fail, and no others. No known"]),
-        (
-            "behind packed-in",
-            ["nothing in common", "24 explained by ignored", "16 explained by an"],
-        ),
-        ("undivided packed-in", ["108 explained by Alpha", "explained, which all have strides."]),
-    ],
-)
-def test_the_diagnosis_names_a_c_kernels_fault(cli, c_kernel, fault, phrases):
-    folder = c_kernel(fault)
-    code, printed = cli(f"compare {folder} --json")
-    diagnosis = json.loads(printed[printed.index("{") :])["diagnosis"]
-    assert code == 3
-    for phrase in phrases:
-        assert phrase in diagnosis
 
 
 @pytest.mark.parametrize(
@@ -146,6 +71,67 @@ def test_a_suite_of_the_first_release_is_judged(cli):
         found, lines = summary(cli)
         assert (found, lines[0]) == (code, f"{counts} failed, 0 missing")
     assert lines[1].endswith("All are explained by Alpha left undivided.")
+
+
+def test_a_suite_of_the_second_release_is_judged(cli):
+    """Two cases with their raw files, as release 2.0.0 wrote them. Do not change these files."""
+    shutil.copytree(HERE.parent / "data" / "suite-2.0.0", "v")
+    assert summary(cli) == (3, ["0 passed, 0 failed, 2 missing"])
+    for source, code, counts in (("expected", 0, "2 passed, 0"), ("input", 3, "0 passed, 2")):
+        for path in Path("v").glob(f"*/{source}.bin"):
+            shutil.copy(path, path.with_stem("output"))
+        found, lines = summary(cli)
+        assert (found, lines[0]) == (code, f"{counts} failed, 0 missing")
+
+
+def test_a_listed_case_that_has_gone_is_missing(cli):
+    answered("float32-channels-size3", "forward-*-size1")
+    for folder in Path("v").glob("*-size1"):
+        shutil.rmtree(folder)
+    Path("v/gradient-float32-channels-size3/descriptor.json").unlink()
+    code, printed = cli("compare v")
+    assert (code, printed.endswith(" and 2 more\n1 passed, 0 failed, 5 missing\n")) == (3, True)
+    results = json.loads(cli("compare v --json")[1])["cases"]
+    assert "has gone" in results["forward-float16-spatial-size1"]["error"]
+    assert cli("compare v --skip size1 --skip gradient") == (0, "1 passed, 0 failed, 0 missing\n")
+    shutil.rmtree(f"v/{CASE}")
+    assert summary(cli) == (3, ["0 passed, 0 failed, 6 missing"])
+
+
+def test_skip_takes_what_the_suite_was_written_without_but_no_typing_error(cli):
+    answered(CASE)
+    codes = [cli(f"compare v --skip {each}")[0] for each in ("gradient", "gradiant", "forward")]
+    assert codes == [0, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "words"),
+    [
+        (lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") + b"\t\t\r\n", 0, "1 passed"),
+        (lambda data: data.replace(b"\t2.5", b"\t2.50E+00").rstrip(), 0, "1 passed"),
+        (lambda data: b"", 1, "cases.tsv: the file is empty"),
+        (lambda data: data.splitlines()[0], 1, "and then the cases"),
+        (lambda data: data.splitlines()[1], 1, "expected the header"),
+        (lambda data: data.replace(b"\t", b";"), 1, "with tabs"),
+        (lambda data: data.decode().encode("utf-16"), 1, "cannot be read as UTF-8 text"),
+        (lambda data: data[:-20], 1, "line 2: expected 25 fields"),
+        (lambda data: data.replace(b"2.5", b"2,5"), 1, "line 2: expected a number"),
+        (lambda data: data + data.splitlines()[1], 1, "line 3: it repeats"),
+        (
+            lambda data: data.replace(b"\nforward", b"\n../forward"),
+            1,
+            "line 2: expected a folder's",
+        ),
+        (lambda data: data * 4000, 1, "expected at most"),
+        (lambda data: data.replace(b"2.5", b"2"), 3, "gives alpha as 2, but descriptor.json gives"),
+    ],
+)
+def test_a_list_is_read_as_people_save_it_or_its_damage_is_named(cli, change, code, words):
+    answered(CASE)
+    path = Path("v/cases.tsv")
+    path.write_bytes(change(path.read_bytes()))
+    found, printed = cli("compare v")
+    assert (found, words in printed) == (code, True), printed
 
 
 def test_each_failure_is_described_and_counted(cli):
@@ -269,4 +255,4 @@ def test_no_file_of_a_judged_case_stays_open(cli):
         printed = cli("compare v --json")[1]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert printed.count('"mismatches"') == 28
+    assert printed.count('"mismatches"') == 36

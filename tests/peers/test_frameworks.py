@@ -203,5 +203,5 @@ def test_the_vectors_give_the_results_in_the_manual(
     capsys.readouterr()
     results = json.loads(cli("compare . --json")[1])["cases"]
     judged = {name: each["mismatches"] for name, each in results.items() if "error" not in each}
-    assert len(judged) == 17
+    assert len(judged) == 41
     assert [name.rpartition("-")[2] for name, wrong in judged.items() if wrong] == failing

@@ -1,0 +1,68 @@
+"""Finds what reproduces one wrong output."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from service.analysis import file_arrays, search
+from service.analysis.comparison import DEFAULT_RTOL, Case, Tolerance
+from service.analysis.conventions import Convention
+from service.spec.arrays import Array
+from service.spec.layouts import Layout
+from service.spec.parameters import Parameters, scalar_fields
+
+
+class Explanation(NamedTuple):
+    """A convention, a fault or changed parameters. With none of them, nothing was found."""
+
+    convention: Convention | None = None
+    fault: str | None = None
+    changes: Sequence[tuple[str, str, str]] = ()  # as `changes` returns them
+    match: tuple[Parameters, Layout] | None = None  # with these, the output is right
+    rounded_to: str | None = None
+
+
+def explain(
+    case: Case,
+    suspect: Sequence[int],
+    layout: Layout,
+    faults: Iterable[str],
+    altered: Iterable[Parameters],
+    refit: bool = True,
+) -> Explanation:
+    """Return the plainest explanation. `faults` and `altered` are known to reproduce the output.
+
+    With `refit`, the last resort is to fit all the parameters at once, which is slow.
+    """
+    if found := search.other_convention(case, layout, suspect, refit=False):
+        return Explanation(convention=found[0], match=(found[1], found[0].layout))
+    if fault := next(iter(faults), None):
+        return Explanation(fault=fault)
+    other = next(iter(altered), None)
+    if refit and not other and (found := search.other_convention(case, layout, suspect, refit)):
+        other, layout = found[1], found[0].layout
+    if other:
+        return Explanation(changes=changes(other, case.parameters), match=(other, layout))
+    return Explanation(rounded_to=rounded_to(case.output, case.tolerance))
+
+
+def changes(found: Parameters, given: Parameters) -> list[tuple[str, str, str]]:
+    """Return the name of each parameter that differs, its value as found, and that as given."""
+    return [
+        (name, str(new).removesuffix(".0"), str(old).removesuffix(".0"))
+        for (name, new), old in zip(scalar_fields(found).items(), given, strict=True)
+        if new != old
+    ]
+
+
+def rounded_to(output: Array, tolerance: Tolerance) -> str | None:
+    """Name the type that the output seems computed in, if the tolerance is too tight for it."""
+    values = next(file_arrays.pieces(output))
+    values = values[np.isfinite(values) & (values != 0)]
+    for name in ("bfloat16", "float16"):
+        with np.errstate(over="ignore"):
+            exact = len(values) and (values.astype(name) == values).all()
+        if exact and tolerance.rtol < DEFAULT_RTOL[name]:
+            return name
+    return None

@@ -1,0 +1,128 @@
+"""Decides whether a match proves anything: on weak data, the usual mistakes match as well."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple, get_args
+
+import numpy as np
+
+from service.analysis import file_arrays, reference
+from service.analysis.comparison import Case, Tolerance, type_info
+from service.analysis.faults import Fault, reproducing, shrinking_divisors
+from service.spec.parameters import EvenWindow
+
+_USUAL_ALPHA = 0.0001
+_TRIAL_ELEMENTS = 2048
+_CLEAR_MARGIN = 3  # an error of this many tolerances shows on nearly any draw of strong data
+
+
+class Doubt(NamedTuple):
+    """Why a match proves nothing, and what data would."""
+
+    rivals: list[str]  # the mistakes that would match too
+    deviation: float  # of normal random inputs that would show them
+    scale: float | None  # a factor for the input, or None if its size is not the trouble
+
+
+def doubt(case: Case, error: float) -> Doubt | None:
+    """Return the doubt about an output that matches, or None. `error` is its largest one."""
+    given = case.parameters
+    if not (given.alpha and given.beta):  # the window has no effect
+        return None
+    # The output's own error must not be what sets it apart from a mistake.
+    lenient = case._replace(tolerance=case.tolerance._replace(rtol=case.tolerance.rtol + error))
+    zeros = np.broadcast_to(np.zeros((), case.output.dtype), case.output.shape)
+    trivial = {
+        "Alpha 0": lenient.with_parameters(alpha=0),
+        "an output of zeros": lenient._replace(output=zeros),
+    }
+    rivals = list(reproducing(trivial.items()))
+    # Strong data rules out each mistake at one end of the tensor, so it is not read again.
+    end = [max(length - 2, 0) for length in case.output.shape]
+    suspects = [
+        (name, each)
+        for name, each in _mistakes(lenient)
+        if each.is_right_near((0, 0, 0, 0)) and each.is_right_near(end)
+    ]
+    hides_bias = given.bias and lenient.with_parameters(bias=2 * given.bias).is_right()
+    if not (rivals or suspects or hides_bias):
+        return None
+
+    # This deviation is strong under the usual Alpha and Bias. Under others, it is scaled to match.
+    usual = 100 if case.tolerance.eps >= type_info("bfloat16").eps else 50
+    deviation = usual * math.sqrt(abs((given.bias or 1) * _USUAL_ALPHA / given.alpha))
+    typical, largest = _input_sizes(case)
+    # Data that is as large and as varied as we advise must not be doubted for a mistake that only
+    # a lucky draw would show.
+    is_strong = typical > 0.85 * min(usual, deviation) and largest > 2 * typical
+    margin = _CLEAR_MARGIN if is_strong else 1
+    rivals += reproducing(
+        (name, each) for name, each in suspects if _would_show(each, case, deviation, margin)
+    )
+    # Only far larger inputs than those are blamed for drowning Bias.
+    if too_large := hides_bias and typical > 2 * max(usual, deviation):
+        rivals.append("twice the Bias")
+    scale = _rounded_up(deviation / typical) if too_large or 0 < typical < deviation else None
+    if scale and scale * largest > float(type_info(case.inputs[0].dtype.name).max):
+        scale = None
+    return Doubt(rivals, deviation, scale) if rivals else None
+
+
+def _mistakes(case: Case) -> Iterator[Fault]:
+    given, size = case.parameters, case.parameters.local_size
+    if size % 2 == 0:
+        side = "BEHIND" if given.even_window == "AHEAD" else "AHEAD"
+        yield f"EvenWindow {side}", case.with_parameters(even_window=side)
+    for length in (size - 2, size - 1, size + 1, size + 2):
+        name = "a longer window" if length > size else "a shorter window"
+        sides = [given.even_window] if length % 2 else get_args(EvenWindow)
+        # The port may divide Alpha by its own window's length, or by the right one.
+        for side, alpha in product(sides, (given.alpha, given.alpha * length / size)):
+            if length > 0:
+                yield name, case.with_parameters(local_size=length, alpha=alpha, even_window=side)
+    # The tenth is of Beta itself or of 1, whichever is harder to see.
+    tenth = min(abs(given.beta), 1) / 10
+    for beta in (given.beta - tenth, given.beta + tenth):
+        yield "a Beta that is off by a tenth", case.with_parameters(beta=beta)
+    for variant in shrinking_divisors(case):
+        yield "a divisor that shrinks at the edges", variant
+
+
+def _would_show(mistake: Case, case: Case, deviation: float, margin: float) -> bool:
+    """Whether strong data would show the mistake, in a tensor of this shape and type.
+
+    It would not show a longer window, for example, if the right one covers the whole axis.
+    """
+    given = case.parameters
+    shape = [
+        min(length, given.local_size + 2) if axis in given.windowed_axes else 1
+        for axis, length in enumerate(case.output.shape)
+    ]
+    shape[0] = math.ceil(_TRIAL_ELEMENTS / math.prod(shape))
+    x, gradient = np.random.default_rng(0).standard_normal((2, *shape))
+    inputs = [deviation * x, gradient][: len(case.inputs)]
+    # A loose tolerance of the user's must not excuse a mistake.
+    rtol = min(case.tolerance.rtol, Tolerance.of([*case.inputs, case.output]).rtol)
+    trial = mistake._replace(
+        inputs=inputs,
+        output=reference.evaluate(inputs, given)[0],
+        tolerance=case.tolerance._replace(rtol=margin * rtol, atol=0),
+    )
+    return not trial.is_right()
+
+
+def _input_sizes(case: Case) -> tuple[float, float]:
+    """Return the root mean square of the input, and its largest finite size."""
+    squares = largest = 0.0
+    for piece in file_arrays.pieces(case.inputs[0]):
+        sizes = np.abs(piece[np.isfinite(piece)])
+        squares += float(np.square(sizes).sum())
+        largest = max(largest, float(sizes.max(initial=0)))
+    return math.sqrt(squares / case.output.size), largest
+
+
+def _rounded_up(value: float) -> float:
+    """Round up to one significant digit."""
+    exponent = math.floor(math.log10(value))
+    return float(f"{math.ceil(value / 10**exponent)}e{exponent}")
