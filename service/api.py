@@ -13,14 +13,16 @@ from service.core.engine import Engine
 from service.core.settings import Settings
 from service.spec.descriptor import LrnDescriptor, LrnGradDescriptor
 from service.version import __version__
-from service.web import lrn_bodies, openapi, ops_routes, region_routes, v2_routes
+from service.web import openapi, ops
 from service.web.cors import CorsMiddleware
 from service.web.exchange import Exchange
-from service.web.lrn_openapi import binary_form, json_form, npy_form, validation
+from service.web.lrn import bodies
+from service.web.lrn.openapi import binary_form, json_form, npy_form, validation
 from service.web.middleware import ServiceMiddleware
 from service.web.routing import DirectRoute
 from service.web.schemas import REQUEST_MODELS
 from service.web.transfer import transfer_of
+from service.web.v2 import region_routes, routes
 
 __all__ = ["Settings", "create_app"]
 
@@ -40,20 +42,20 @@ router = APIRouter(
 @router.post("/lrn/binary", **binary_form(LrnDescriptor, "lrn_binary"))
 @router.post("/lrn", **json_form(LrnDescriptor, "Normalise a tensor"))
 async def lrn(http: Request) -> Response:
-    return await lrn_bodies.operate(Exchange(http), LrnDescriptor)
+    return await bodies.operate(Exchange(http), LrnDescriptor)
 
 
 @router.post("/lrn/grad/npy", **npy_form(LrnGradDescriptor, "lrn_grad_npy"))
 @router.post("/lrn/grad/binary", **binary_form(LrnGradDescriptor, "lrn_grad_binary"))
 @router.post("/lrn/grad", **json_form(LrnGradDescriptor, "Compute the gradient"))
 async def lrn_grad(http: Request) -> Response:
-    return await lrn_bodies.operate(Exchange(http), LrnGradDescriptor)
+    return await bodies.operate(Exchange(http), LrnGradDescriptor)
 
 
 @router.post("/lrn/validate", summary="Check a descriptor", **validation())
 async def validate(http: Request) -> Response:
     """Returns the descriptor normalised, and the byte lengths that it implies."""
-    return await lrn_bodies.validate(transfer_of(http.scope))
+    return await bodies.validate(transfer_of(http.scope))
 
 
 @router.get("/openapi.json", include_in_schema=False)
@@ -91,7 +93,7 @@ def app_around(engine: Engine) -> FastAPI:
             engine.check_alive()
             yield
 
-    routers = (router, v2_routes.router, region_routes.router, ops_routes.router)
+    routers = (router, routes.router, region_routes.router, ops.router)
     app = FastAPI(
         title="lrn-service",
         version=__version__,

@@ -58,6 +58,6 @@ def execute(arguments: argparse.Namespace) -> int:
         source = "--" + name.replace("_", "-") if name in given else f"LRN_{name.upper()}"
         message = first["msg"].removeprefix("Value error, ")
         raise UsageError(f"{source}: {message}" if name else message) from None
-    from service.serve import serve  # FastAPI is slow to import, and only this needs it
+    from service.server.serve import serve  # FastAPI is slow to import, and only this needs it
 
     serve(settings)

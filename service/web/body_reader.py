@@ -11,7 +11,7 @@ from service.errors import (
     safe_repr,
 )
 from service.spec import jsontext
-from service.web.connections.extension import SHORT_BODY_BYTES
+from service.web.connection import SHORT_BODY_BYTES
 from service.web.transfer import ClientGoneError, Transfer
 
 _NOTHING = memoryview(b"")

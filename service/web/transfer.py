@@ -10,10 +10,10 @@ from starlette.types import Message, Receive, Scope, Send
 from service.core.engine import Engine
 from service.core.request import LrnRequest
 from service.errors import UploadTimeoutError
-from service.web.connections.extension import CONNECTION_EXTENSION
+from service.web.connection import CONNECTION_EXTENSION
 
 if TYPE_CHECKING:
-    from service.web.connections.uvicorn_protocol import Connection
+    from service.server.connections.uvicorn_protocol import Connection
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ import time
 
 from fastapi import Request
 
-from service import supervisor
 from service.cli import main
 from service.errors import BackendUnavailableError
+from service.server import supervisor
 from service.web.exchange import engine_of
-from service.web.ops_routes import router
+from service.web.ops import router
 
 BREAKABLE = (sys.executable, "-m", __spec__.name)
 

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import pytest
 from uvicorn.server import ServerState
 
-from service import serve
 from service.api import Settings
 from service.core.engine import Engine
 from service.core.workers import WorkerGroup
+from service.server import serve
 
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs sockets that deliver at once")
 

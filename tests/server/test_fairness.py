@@ -14,7 +14,7 @@ import pytest
 
 from service.api import Settings
 from service.machine import file_limit, raise_file_limit
-from service.web.connections.limits import ConnectionLimits
+from service.server.connections.limits import ConnectionLimits
 from tests import oracle, requests
 from tests.cases import quick_and_slow
 from tests.requests import assert_problem, head, read_reply

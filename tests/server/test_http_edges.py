@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 from uvicorn.server import ServerState
 
-from service import serve
 from service.api import Settings
 from service.core.engine import Engine
 from service.core.metrics_page import metrics_page
+from service.server import serve
 from tests import oracle, requests
 from tests.requests import head, read_reply
 from tests.samples import STRONG, tensor

@@ -19,7 +19,7 @@ import uvicorn
 
 from service.api import Settings, create_app
 from service.errors import ForbiddenError
-from service.web.connections import peers
+from service.web import peers
 from tests import requests
 from tests.requests import head, read_reply
 from tests.samples import tensor

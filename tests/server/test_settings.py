@@ -7,11 +7,11 @@ from contextlib import closing
 
 import pytest
 
-from service import serve, supervisor
 from service.api import Settings
 from service.core.engine import Engine
 from service.core.workers import WorkerGroup
-from service.web.connections.listeners import bound_sockets
+from service.server import serve, supervisor
+from service.server.connections.listeners import bound_sockets
 from tests.kernels import test_backend_interface
 from tests.kernels.plain_backend import PlainBackend
 from tests.servers import ROOT

@@ -10,7 +10,7 @@ import pytest
 
 from service.api import Settings, create_app
 from service.core.admission import Admission, Lane
-from service.web.connections import limits
+from service.server.connections import limits
 from tests.requests import assert_problem, binary_headers, descriptor, head
 from tests.server.simulated import Simulation, needs_posix
 from tests.server.test_embedding import caller

@@ -12,11 +12,12 @@ import time
 import pytest
 from pydantic import ValidationError
 
-from service import AsyncClient, Client, __version__, serve
+from service import AsyncClient, Client, __version__
 from service.api import Settings
 from service.core.engine import Engine
 from service.core.settings import unknown_variables
-from service.web.connections.listeners import bound_sockets
+from service.server import serve
+from service.server.connections.listeners import bound_sockets
 from tests import oracle
 from tests.requests import head, read_reply
 from tests.samples import STRONG, tensor

@@ -11,7 +11,7 @@ from typing import Any
 from starlette.types import Scope
 
 from service.errors import ForbiddenError
-from service.web.connections.extension import CONNECTION_EXTENSION
+from service.web.connection import CONNECTION_EXTENSION
 
 Address = tuple[Any, ...]  # a host and a port, and for IPv6 perhaps more
 

@@ -26,9 +26,9 @@ from service.errors import (
     OverloadedError,
     UploadTimeoutError,
 )
-from service.web.connections.extension import CONNECTION_EXTENSION, SHORT_BODY_BYTES
-from service.web.connections.limits import ConnectionLimits
-from service.web.connections.peers import user_of_socket
+from service.server.connections.limits import ConnectionLimits
+from service.web.connection import CONNECTION_EXTENSION, SHORT_BODY_BYTES
+from service.web.peers import user_of_socket
 from service.web.problems import error_response, is_v2_path, title
 
 if sys.platform == "linux":

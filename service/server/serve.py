@@ -27,10 +27,10 @@ from service.core.settings import Settings
 from service.core.workers import WorkerGroup
 from service.errors import LrnError
 from service.machine import raise_file_limit
-from service.supervisor import STARTUP_FAILURE, Supervisor
-from service.web.connections.limits import ConnectionLimits
-from service.web.connections.listeners import bound_sockets, url_of
-from service.web.connections.uvicorn_protocol import BufferedHttpProtocol
+from service.server.connections.limits import ConnectionLimits
+from service.server.connections.listeners import bound_sockets, url_of
+from service.server.connections.uvicorn_protocol import BufferedHttpProtocol
+from service.server.supervisor import STARTUP_FAILURE, Supervisor
 
 # Common proxies and load balancers close an idle connection sooner, so they never reuse a dead one.
 _KEEP_ALIVE_SECONDS = 75

@@ -12,10 +12,10 @@ from service.errors import ForbiddenError, InvalidDescriptorError
 from service.spec.fields import Model, validated
 from service.web import openapi
 from service.web.body_reader import BodyReader
-from service.web.connections.peers import check_own_user
 from service.web.exchange import engine_of
 from service.web.openapi import Json, errors
 from service.web.origins import check_host, check_origin
+from service.web.peers import check_own_user
 from service.web.schemas import CudaRegistration, SystemRegistration
 from service.web.transfer import transfer_of
 

@@ -8,10 +8,11 @@ from fastapi import APIRouter, Request, Response
 from service.errors import NotFoundError, safe_repr
 from service.spec.descriptor import Descriptor, LrnDescriptor, LrnGradDescriptor
 from service.version import __version__
-from service.web import openapi, ops_routes, region_routes, v2_bodies
+from service.web import openapi, ops
 from service.web.exchange import Exchange, engine_of
 from service.web.openapi import COUNT, TEXT, Json, array_of, errors, object_of, parameter
 from service.web.routing import DirectRoute
+from service.web.v2 import bodies, region_routes
 from service.wire import JSON
 
 _MODELS: dict[str, type[Descriptor]] = {"lrn": LrnDescriptor, "lrn_grad": LrnGradDescriptor}
@@ -20,11 +21,11 @@ _MODEL_PATHS = {"/models/{model}": "infer", "/models/{model}/versions/{version}"
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
-for probe in (ops_routes.live, ops_routes.ready):
+for probe in (ops.live, ops.ready):
     router.get(
         f"/health/{probe.__name__}",
         responses=errors(503, inference=True),
-        openapi_extra=ops_routes.NEEDS_NO_KEY,
+        openapi_extra=ops.NEEDS_NO_KEY,
     )(probe)
 
 
@@ -84,7 +85,7 @@ _REPLY = object_of(
 async def infer(http: Request) -> Response:
     name, kind = _model(http)
     reply = {"model_name": name, "model_version": _VERSION}
-    return await v2_bodies.infer(Exchange(http), kind, reply)
+    return await bodies.infer(Exchange(http), kind, reply)
 
 
 @router.get("/", include_in_schema=False)  # as the protocol's own OpenAPI file has it
