@@ -8,9 +8,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from service.cli.descriptor_files import Operator, naming, read_operators
 from service.cli.terminal import print_json
 from service.errors import InvalidDescriptorError, safe_repr
+from service.tools.descriptors import Operator, naming, read_operators
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

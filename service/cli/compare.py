@@ -8,16 +8,19 @@ import argparse
 from importlib import import_module
 from pathlib import Path
 
-from service.analysis import faults, rivals
-from service.analysis.comparison import Case, Comparison, Tolerance
-from service.analysis.explanation import explain
-from service.cli import reports, suite_files, suites, workload
-from service.cli.files import unchanged
-from service.cli.outputs import check_output, replacing
-from service.cli.tensor_files import file_of, read_tensor
+from service.cli import reports, suites
 from service.cli.terminal import UsageError, argparse_type, print_json, print_lines
 from service.errors import InvalidTensorError
 from service.spec.layouts import NCHW, from_nchw, parse_layout_with_depth
+from service.tools import workload
+from service.tools.compare import rivals
+from service.tools.compare.comparison import Case, Comparison, Tolerance
+from service.tools.conformance import judging
+from service.tools.files.opening import unchanged
+from service.tools.files.outputs import check_output, replacing
+from service.tools.files.tensors import file_of, read_tensor
+from service.tools.identify import faults
+from service.tools.identify.explanation import explain
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -43,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
         if Path(arguments.plot).suffix.lower() not in _PLOT_SUFFIXES:
             raise UsageError(f"--plot: expected a name that ends in {', '.join(_PLOT_SUFFIXES)}")
         check_output(arguments.plot, keep=_files(arguments))
-        import_module("service.analysis.plot")
+        import_module("service.tools.compare.plot")
     return _compare_suite(arguments) if arguments.output is None else _compare_files(arguments)
 
 
@@ -97,16 +100,16 @@ def _compare_suite(arguments: argparse.Namespace) -> int:
     for name in (*workload.FLAGS, "output_layout"):
         if getattr(arguments, name) is not None:
             raise UsageError(f"--{name.replace('_', '-')} is for one output, not for a folder")
-    cases = suite_files.find_cases(suite)
+    cases = judging.find_cases(suite)
     names = suites.selected(cases, arguments)
     if arguments.plot and len(names) > 1:
         raise UsageError(f"--plot draws one case, found {len(names)}; give its folder, or --only")
-    options = suite_files.Options(
+    options = judging.Options(
         arguments.rtol, arguments.atol, with_maps=bool(arguments.plot), refit=len(names) == 1
     )
     outcomes = {}
     for name in names:
-        outcomes[name] = suite_files.judge(suite, *cases[name], options)
+        outcomes[name] = judging.judge(suite, *cases[name], options)
         if outcomes[name].status == "failed" and not arguments.json:
             suites.print_failure(name, outcomes[name])
     suites.print_summary(outcomes, arguments.json)
@@ -118,7 +121,7 @@ def _compare_suite(arguments: argparse.Namespace) -> int:
 
 
 def _draw(path: str, comparison: Comparison, title: str) -> None:
-    from service.analysis import plot
+    from service.tools.compare import plot
 
     with replacing(path) as [file]:
         plot.draw(comparison, title, file, Path(path).suffix[1:])

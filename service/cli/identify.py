@@ -10,22 +10,24 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from service.analysis import file_arrays, search
-from service.analysis.comparison import DEFAULT_RTOL, Tolerance
-from service.analysis.conventions import USUAL_LAYOUTS
-from service.analysis.explanation import rounded_to
-from service.analysis.search import Beliefs, Finding, Pairing, Verdict
-from service.cli import reports, workload
-from service.cli.descriptor_files import Operator
-from service.cli.files import unchanged
+from service.cli import reports
 from service.cli.reports import CANNOT_TELL, MISMATCH
-from service.cli.tensor_files import Tensor, file_of, read_tensor
 from service.cli.terminal import argparse_type, print_json, print_lines
 from service.errors import InvalidTensorError
 from service.spec.data_types import DataType
 from service.spec.descriptor import LrnDescriptor
 from service.spec.layouts import NCHW, Layout, check_shape, from_nchw, parse_layout
 from service.spec.parameters import finite_float32, scalar_fields, window_size
+from service.tools import workload
+from service.tools.compare.comparison import DEFAULT_RTOL, Tolerance
+from service.tools.descriptors import Operator
+from service.tools.files import file_arrays
+from service.tools.files.opening import unchanged
+from service.tools.files.tensors import Tensor, file_of, read_tensor
+from service.tools.identify import search
+from service.tools.identify.conventions import USUAL_LAYOUTS
+from service.tools.identify.explanation import rounded_to
+from service.tools.identify.search import Beliefs, Finding, Pairing, Verdict
 
 _SHOWN = 5
 

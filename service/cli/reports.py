@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from service.analysis.comparison import AXIS_NAMES, DEFAULT_RTOL, Comparison
-from service.analysis.conventions import Convention
-from service.analysis.explanation import Explanation
-from service.analysis.rivals import Doubt
 from service.cli.terminal import argparse_type, enumeration, not_negative
 from service.spec.arrays import Array
 from service.spec.layouts import NCHW, Layout
 from service.spec.parameters import Parameters
+from service.tools.compare.comparison import AXIS_NAMES, DEFAULT_RTOL, Comparison
+from service.tools.compare.rivals import Doubt
+from service.tools.identify.conventions import Convention
+from service.tools.identify.explanation import Explanation
 
 MISMATCH, CANNOT_TELL = 3, 4  # exit codes
 

@@ -15,8 +15,8 @@ from service.cli.terminal import UsageError, argparse_type, not_negative, print_
 from service.spec.parameters import whole_number
 
 if TYPE_CHECKING:
-    from service.analysis.models.verify import Verdict
-    from service.cli.rewriting import Outcome
+    from service.tools.models.rewrite_file import Outcome
+    from service.tools.models.verify import Verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     # This needs the extra `tools`, which the other commands do without.
-    from service.cli.rewriting import Request, rewrite_file
+    from service.tools.models.rewrite_file import Request, rewrite_file
 
     output = arguments.output
     if not output.lower().endswith(".onnx"):

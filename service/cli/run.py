@@ -12,15 +12,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import get_args
 
-from service.cli import workload
-from service.cli.files import unchanged
-from service.cli.outputs import replacing
-from service.cli.tensor_files import file_of
 from service.cli.terminal import UsageError, argparse_type, print_lines
 from service.errors import InvalidSettingError, UnauthorizedError
 from service.kernels import threads
 from service.kernels.registry import BackendName
 from service.spec.parameters import whole_number
+from service.tools import workload
+from service.tools.files.opening import unchanged
+from service.tools.files.outputs import replacing
+from service.tools.files.tensors import file_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

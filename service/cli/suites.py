@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Collection
 from typing import Any
 
-from service.analysis import diagnosis
-from service.analysis.case_list import LIST_FILE, matching
-from service.analysis.suite import CASES, OUTPUT_FILES
 from service.cli import reports
-from service.cli.suite_files import GONE, NO_OUTPUT, Judgement
 from service.cli.terminal import UsageError, enumeration, print_json, print_lines
+from service.tools.conformance import diagnosis
+from service.tools.conformance.case_list import LIST_FILE, matching
+from service.tools.conformance.judging import GONE, NO_OUTPUT, Judgement
+from service.tools.conformance.suite import CASES, OUTPUT_FILES
 
 
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:

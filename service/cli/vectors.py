@@ -8,11 +8,11 @@ result in each folder as output.bin or output.npy, and `lrn compare FOLDER` judg
 import argparse
 from pathlib import Path
 
-from service.analysis.suite import CASES, suite
-from service.cli.outputs import write_folder
 from service.cli.suites import add_selection_arguments, selected
 from service.cli.terminal import argparse_type, print_lines
 from service.spec.parameters import UINT_MAX, whole_number
+from service.tools.conformance.suite import CASES, suite
+from service.tools.files.outputs import write_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from service.cli.bounded import Limits, read_bounded
 from service.errors import LimitExceededError, MalformedRequestError
+from service.tools.files.bounded import Limits, read_bounded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and signals")
@@ -55,7 +55,7 @@ def test_an_interrupt_ends_the_child():
 
 ORPHANED = """
 import os, signal, time
-from service.cli.bounded import Limits, read_bounded
+from service.tools.files.bounded import Limits, read_bounded
 
 def kill_the_parent():
     os.kill(os.getppid(), signal.SIGKILL)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from service.cli.descriptor_files import read_operator
+from service.tools.descriptors import read_operator
 from tests import oracle
 from tests.onnx_models import LIGHT, function, save
 from tests.samples import tensor

@@ -168,7 +168,7 @@ def test_version(cli):
 )
 def test_a_missing_extra_is_named(cli, monkeypatch, package, line, extra):
     # Forget the modules that have imported the package already.
-    lazy = ("service.analysis.plot", "service.analysis.models.", "service.cli.pytorch_files")
+    lazy = ("service.tools.compare.plot", "service.tools.models.", "service.tools.files.pytorch")
     for module in [name for name in sys.modules if name.startswith(lazy)]:
         monkeypatch.delitem(sys.modules, module)
         monkeypatch.delattr(module, raising=False)

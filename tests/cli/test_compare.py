@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from service.analysis import blocks, comparison, reference
 from service.spec.parameters import Parameters
+from service.tools.compare import comparison, reference
+from service.tools.files import blocks
 from tests import oracle
 from tests.samples import REGIONS, STRONG, tensor
 

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from service.analysis import file_arrays
-from service.cli import tensor_files
+from service.tools.files import file_arrays, tensors
 from tests import oracle
 from tests.samples import tensor
 
@@ -47,14 +46,14 @@ def test_a_file_that_is_cut_short_once_open_is_one_error(cli, monkeypatch, line,
     x = tensor((2, 6, 9, mmap.PAGESIZE // 64))
     np.save("x.npy", np.asfortranarray(x.astype(float)))
     np.save("y.npy", oracle.lrn(x, 3))
-    check_type = tensor_files._check_type
+    check_type = tensors._check_type
 
     def check_and_cut(name, type_name):
         check_type(name, type_name)
         if name == cut:
             os.truncate(name, 200)
 
-    monkeypatch.setattr(tensor_files, "_check_type", check_and_cut)
+    monkeypatch.setattr(tensors, "_check_type", check_and_cut)
     assert cli(line) == (1, f"lrn: error: {cut}: the file changed while it was being read\n")
     assert not Path("z.npy").exists()
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import peers
-from service.analysis import search
+from service.tools.identify import search
 from tests import oracle
 from tests.samples import REGIONS, photograph_activations, tensor
 

@@ -11,9 +11,9 @@ import psutil
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
-from service.analysis import blocks
-from service.cli import workload
 from service.spec.parameters import Parameters
+from service.tools import workload
+from service.tools.files import blocks
 from tests import oracle
 from tests.cases import quick_and_slow
 from tests.cli.test_tensor_files import SAVERS

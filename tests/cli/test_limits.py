@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from service.analysis.models import probes
+from service.tools.models import probes
 from tests import oracle
 from tests.cli.test_rewrite import save_layer
 from tests.onnx_models import patches_the_reader

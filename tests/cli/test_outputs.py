@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from service.cli import outputs
+from service.tools.files import outputs
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's modes, links and signals")
 

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from service.analysis.comparison import Case, Tolerance
 from service.spec.descriptor import parse_either
+from service.tools.compare.comparison import Case, Tolerance
 from tests.cli.planted_faults import FAULTS, Kernel, kinds, rows
 from tests.cli.test_vectors import written
 

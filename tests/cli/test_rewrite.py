@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 from onnx import helper, numpy_helper
 
-from service.analysis.models import forms
+from service.tools.models import forms
 from tests import oracle
 from tests.onnx_models import (
     LIGHT,
@@ -394,7 +394,7 @@ def test_a_failure_while_writing_keeps_the_old_output_and_its_weights(cli, monke
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("service.analysis.models.weights.Weights.copy_to", interrupt)
+    monkeypatch.setattr("service.tools.models.weights.Weights.copy_to", interrupt)
     assert (cli("rewrite m.onnx -o out.onnx")[0], contents()) == (130, before)
 
 

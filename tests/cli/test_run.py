@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from service import kernels
-from service.cli import main, workload
+from service.cli import main
 from service.kernels import threads
+from service.tools import workload
 from tests import oracle, requests
 from tests.cases import quick_and_slow
 from tests.samples import STRONG, tensor

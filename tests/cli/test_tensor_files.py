@@ -10,7 +10,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from service.cli import main, tensor_files
+from service.cli import main
+from service.tools.files import tensors
 from tests import oracle, requests
 from tests.samples import STRONG, tensor
 
@@ -78,7 +79,7 @@ def test_a_file_with_one_tensor_needs_no_name(cli):
     torch.save(torch.from_numpy(X), "X.PTH", _use_new_zipfile_serialization=False)
     torch.save({"a": [1, {"b": torch.from_numpy(X)}]}, "x.pt")
     for name in ("x.npz", "x.pb", "X.PTH", "x.pt", "x.pt:a.1.b"):
-        np.testing.assert_array_equal(tensor_files.read_tensor(name).array, X)
+        np.testing.assert_array_equal(tensors.read_tensor(name).array, X)
 
 
 @pytest.mark.parametrize("suffix", ["npy", *SAVERS])
@@ -96,7 +97,7 @@ def test_a_damaged_file_gets_one_line(cli, suffix):
 @pytest.mark.parametrize("suffix", ["npz", "pb", "pt"])
 def test_an_oversized_file_is_refused(cli, monkeypatch, suffix):
     name = saved(suffix, X)
-    monkeypatch.setattr(tensor_files, "_MAX_UNPACKED_BYTES", X.nbytes - 1)
+    monkeypatch.setattr(tensors, "_MAX_UNPACKED_BYTES", X.nbytes - 1)
     code, printed = cli(f"run {name} -o y.npy {FLAGS}")
     assert (code, "at most 959 bytes" in printed) == (1, True), printed
 
@@ -125,7 +126,7 @@ def test_namesakes_are_all_listed_and_none_is_guessed(cli):
     for file in ("x.pt", "x.npz"):
         assert "are 'a.b#2', 'a.b#3' and 'a.b#1';" in cli(f"run {file}:a.b -o y.npy {FLAGS}")[1]
         for name, n in {"a.b#2": 1, "a.b#3": 2, "a.b#1": 3}.items():
-            np.testing.assert_array_equal(tensor_files.read_tensor(f"{file}:{name}").array, X * n)
+            np.testing.assert_array_equal(tensors.read_tensor(f"{file}:{name}").array, X * n)
 
 
 def test_a_long_list_of_names_begins_with_the_likely_ones(cli):
@@ -146,7 +147,7 @@ def test_containers_that_repeat_without_end_are_refused(cli):
         assert "exceed 20000000 characters" in cli(f"run x.pt -o y.npy {FLAGS}")[1]
     shared = {("key", 1): x}
     torch.save({"a": shared, "b": shared, "log": [history] * 20_000}, "x.pt")
-    np.testing.assert_array_equal(tensor_files.read_tensor("x.pt:b.('key', 1)").array, X)
+    np.testing.assert_array_equal(tensors.read_tensor("x.pt:b.('key', 1)").array, X)
 
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits the memory")
@@ -163,7 +164,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits th
 )
 def test_a_small_pickle_cannot_take_time_or_memory_without_bound(cli, monkeypatch, opcodes):
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr("service.cli.pytorch_files._BASE_SECONDS", 1)
+    monkeypatch.setattr("service.tools.files.pytorch._BASE_SECONDS", 1)
     torch.save({}, "empty.pt")
     with (
         zipfile.ZipFile("empty.pt") as empty,
@@ -223,7 +224,7 @@ def test_raw_bytes_of_another_type_are_named(cli):
 def test_a_full_temporary_folder_is_not_blamed_on_the_archive(cli, monkeypatch):
     np.savez("x.npz", X)
     full = OSError(errno.ENOSPC, "No space left on device")
-    monkeypatch.setattr(tensor_files.shutil, "copyfileobj", Mock(side_effect=full))
+    monkeypatch.setattr(tensors.shutil, "copyfileobj", Mock(side_effect=full))
     assert "No space left on device; set TMPDIR" in cli(f"run x.npz -o y.npy {FLAGS}")[1]
 
 

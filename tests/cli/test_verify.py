@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from service.analysis.models import forms, probes
+from service.tools.models import forms, probes
 from tests.onnx_models import patches_the_reader, save
 from tests.samples import tensor
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from service.analysis import rivals
-from service.analysis.comparison import Case, Tolerance
 from service.spec.parameters import Parameters
+from service.tools.compare import rivals
+from service.tools.compare.comparison import Case, Tolerance
 from tests import oracle
 from tests.cli.test_vectors import plain
 from tests.samples import DTYPES, tensor

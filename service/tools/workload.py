@@ -12,18 +12,18 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from service import kernels, presets
-from service.analysis import blocks, file_arrays
-from service.analysis.progress import with_bar
-from service.cli.descriptor_files import Operator, read_operator
-from service.cli.model_files import weights_files
-from service.cli.outputs import check_output
-from service.cli.tensor_files import READERS, Tensor, file_of, is_raw, read_tensor
 from service.cli.terminal import UsageError, argparse_type
 from service.errors import InvalidTensorError
 from service.spec.arrays import Array, memory_order, order_of_strides
 from service.spec.descriptor import Descriptor
 from service.spec.layouts import NCHW, Layout, as_nchw, from_nchw, in_nchw_order, without_depth
 from service.spec.parameters import OPTION_RULES, Parameters, from_arguments, scalar, window_size
+from service.tools.descriptors import Operator, read_operator
+from service.tools.files import blocks, file_arrays
+from service.tools.files.outputs import check_output
+from service.tools.files.tensors import READERS, Tensor, file_of, is_raw, read_tensor
+from service.tools.models.reading import weights_files
+from service.tools.progress import with_bar
 from service.wire import npy
 
 TENSOR_HELP = ".npy, .npz, .pt, .safetensors, .pb or raw bytes; FILE:NAME picks one of several"

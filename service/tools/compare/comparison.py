@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from service.analysis import blocks, file_arrays, reference
-from service.analysis.progress import with_bar
 from service.errors import InvalidTensorError
 from service.kernels.tiles import Block, Box
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
+from service.tools.compare import reference
+from service.tools.files import blocks, file_arrays
+from service.tools.progress import with_bar
 
 # Other implementations round after every step, so these are looser than this one's own bounds.
 DEFAULT_RTOL = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 2e-5, "float64": 2e-5}

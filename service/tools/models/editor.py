@@ -12,10 +12,10 @@ from itertools import count
 
 from onnx import FunctionProto, GraphProto, NodeProto
 
-from service.analysis.models.forms import INPUT
-from service.analysis.models.graphs import FunctionKey, Reader, Scope, function_key
-from service.analysis.models.nodes import Body, subgraphs
-from service.analysis.models.onnx import LrnMatch
+from service.tools.models.forms import INPUT
+from service.tools.models.graphs import FunctionKey, Reader, Scope, function_key
+from service.tools.models.nodes import Body, subgraphs
+from service.tools.models.onnx import LrnMatch
 
 
 class Editor:

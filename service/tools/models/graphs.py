@@ -17,7 +17,8 @@ import numpy as np
 import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
-from service.analysis.models.nodes import (
+from service.spec.arrays import Array
+from service.tools.models.nodes import (
     DOMAINS,
     SIZE_OPERATORS,
     SMALL,
@@ -33,7 +34,6 @@ from service.analysis.models.nodes import (
     schema,
     subgraphs,
 )
-from service.spec.arrays import Array
 
 FunctionKey: TypeAlias = tuple[str, str, str]
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from service.analysis import file_arrays
-from service.analysis.suite import has_strides
 from service.spec.arrays import Array
 from service.spec.descriptor import Descriptor
+from service.tools.conformance.suite import has_strides
+from service.tools.files import file_arrays
 
 HAVE_STRIDES = "have strides"
 _LIMITS = (65535, 4096, 1024, 256, 64, 32, 16, 8, 4, 2)  # where kernels' loops and buffers end

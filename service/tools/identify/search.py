@@ -8,15 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from service.analysis import file_arrays
-from service.analysis.comparison import Case, Tolerance
-from service.analysis.conventions import MAX_SEARCHED_SIZE, USUAL_LAYOUTS, Convention, conventions
-from service.analysis.fitting import Samples
-from service.analysis.progress import with_bar
 from service.kernels.tiles import Box
 from service.spec.arrays import Array
 from service.spec.layouts import NCHW, Layout, as_nchw, from_nchw, in_nchw_order, without_depth
 from service.spec.parameters import FLOAT32_OVERFLOW, Parameters
+from service.tools.compare.comparison import Case, Tolerance
+from service.tools.files import file_arrays
+from service.tools.identify.conventions import (
+    MAX_SEARCHED_SIZE,
+    USUAL_LAYOUTS,
+    Convention,
+    conventions,
+)
+from service.tools.identify.fitting import Samples
+from service.tools.progress import with_bar
 
 _SAMPLE_ELEMENTS = 1 << 19
 _SAMPLE_POINTS = 1500

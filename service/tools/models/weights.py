@@ -9,8 +9,8 @@ from google.protobuf.message import Message
 from onnx import ModelProto, TensorProto
 from onnx.external_data_helper import ExternalDataInfo
 
-from service.analysis.models.onnx import load
 from service.errors import safe_repr
+from service.tools.models.onnx import load
 
 _ALIGNMENT = 1 << 16  # runtimes map a tensor whose offset is a multiple of this
 

@@ -8,7 +8,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from service.analysis.comparison import AXIS_NAMES, Comparison
+from service.tools.compare.comparison import AXIS_NAMES, Comparison
 
 _LEAST_ERROR = 1e-17  # a logarithmic scale cannot start at 0
 

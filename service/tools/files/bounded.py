@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from service.cli.files import parsing
 from service.errors import LimitExceededError
+from service.tools.files.opening import parsing
 
 T = TypeVar("T")
 

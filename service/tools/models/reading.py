@@ -7,10 +7,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from service.analysis.models import Layer, OtherFormatError
-from service.cli.bounded import Limits, read_bounded
-from service.cli.files import check_limit, mapped
 from service.errors import MalformedRequestError
+from service.tools.files.bounded import Limits, read_bounded
+from service.tools.files.opening import check_limit, mapped
+from service.tools.models import Layer, OtherFormatError
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ def read_model(path: Path, model_format: Format, read: Callable[[], T]) -> T:
 
 
 def read_layers(path: Path, model_format: Format) -> list[Layer]:
-    reader = import_module(f"service.analysis.models.{model_format.framework}")
+    reader = import_module(f"service.tools.models.{model_format.framework}")
     layers: Callable[[Path], list[Layer]] = reader.layers
     return read_model(path, model_format, partial(layers, path))
 
@@ -60,6 +60,6 @@ def weights_files(model: Path) -> list[Path]:
     """The other files that hold a model's weights. Only an ONNX model names them."""
     if FORMATS.get(model.suffix.lower()) != ONNX:
         return []
-    from service.analysis.models import weights  # it needs the extra `tools`
+    from service.tools.models import weights  # it needs the extra `tools`
 
     return read_model(model, ONNX, partial(weights.files_of, model))

@@ -7,10 +7,11 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from service.analysis import file_arrays, reference
-from service.analysis.comparison import Case, Tolerance, type_info
-from service.analysis.faults import Fault, reproducing, shrinking_divisors
 from service.spec.parameters import EvenWindow
+from service.tools.compare import reference
+from service.tools.compare.comparison import Case, Tolerance, type_info
+from service.tools.files import file_arrays
+from service.tools.identify.faults import Fault, reproducing, shrinking_divisors
 
 _USUAL_ALPHA = 0.0001
 _TRIAL_ELEMENTS = 2048

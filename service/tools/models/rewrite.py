@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from onnx import ModelProto, NodeProto, TensorProto, version_converter
 
 from service import presets
-from service.analysis.models import forms, probes
-from service.analysis.models.editor import Editor
-from service.analysis.models.forms import NodeContext
-from service.analysis.models.graphs import Reader, check_calls, opset_of
-from service.analysis.models.nodes import FLOAT_TYPES, attributes
-from service.analysis.models.onnx import LrnMatch
-from service.analysis.models.probes import UnconfirmedError
 from service.errors import InvalidDescriptorError, LrnError
 from service.spec.parameters import Parameters, from_arguments
+from service.tools.models import forms, probes
+from service.tools.models.editor import Editor
+from service.tools.models.forms import NodeContext
+from service.tools.models.graphs import Reader, check_calls, opset_of
+from service.tools.models.nodes import FLOAT_TYPES, attributes
+from service.tools.models.onnx import LrnMatch
+from service.tools.models.probes import UnconfirmedError
 
 _MIN_OPSET = 7  # before it, operators broadcast only on request
 # The operator's own bounds: 1 ulp in the 16-bit types.

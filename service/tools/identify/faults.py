@@ -6,12 +6,12 @@ from itertools import product
 
 import numpy as np
 
-from service.analysis.comparison import AXIS_NAMES, Case, Comparison, type_info
-from service.analysis.conventions import MAX_SEARCHED_SIZE
-from service.analysis.fitting import roundings
-from service.analysis.reference import Flaws, ShortWindow
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
+from service.tools.compare.comparison import AXIS_NAMES, Case, Comparison, type_info
+from service.tools.compare.reference import Flaws, ShortWindow
+from service.tools.identify.conventions import MAX_SEARCHED_SIZE
+from service.tools.identify.fitting import roundings
 
 Fault = tuple[str, Case]  # its description, and the case as a kernel with that fault sees it
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto, helper
 
-from service.analysis.comparison import Case, Tolerance
-from service.analysis.models.chains import Chain, Formula
-from service.analysis.models.graphs import Scope
-from service.analysis.models.nodes import FLOAT_TYPES, Shape, attributes, evaluate, reads
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
+from service.tools.compare.comparison import Case, Tolerance
+from service.tools.models.chains import Chain, Formula
+from service.tools.models.graphs import Scope
+from service.tools.models.nodes import FLOAT_TYPES, Shape, attributes, evaluate, reads
 
 Step = Callable[[NodeProto, Mapping[str, Array]], Array]
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
 
-from service.analysis.file_arrays import MappedFile, changed
 from service.errors import InvalidTensorError, LimitExceededError, LrnError, MalformedRequestError
+from service.tools.files.file_arrays import MappedFile, changed
 
 
 def mapped(path: Path) -> MappedFile:

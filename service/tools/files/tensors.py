@@ -16,15 +16,15 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from service.analysis import file_arrays
-from service.analysis.file_arrays import MappedFile
-from service.cli.files import check_limit, mapped, parsing
 from service.cli.terminal import enumeration
 from service.errors import InvalidTensorError, LimitExceededError, MalformedRequestError, safe_repr
 from service.spec.arrays import Array, host_view
 from service.spec.data_types import DataType
 from service.spec.layouts import NCHW, Layout, as_nchw, check_shape, depth_merges
 from service.spec.tensor_descriptor import TensorDescriptor
+from service.tools.files import file_arrays
+from service.tools.files.file_arrays import MappedFile
+from service.tools.files.opening import check_limit, mapped, parsing
 from service.wire import binary, npy
 
 T = TypeVar("T")
@@ -221,7 +221,7 @@ def _pytorch(path: Path, member: str | None) -> Array:
         with zipfile.ZipFile(path) as archive:
             size = sum(each.file_size for each in _zip_entries(archive))
     _check_size(path, size)
-    from service.cli.pytorch_files import named_tensors  # it imports PyTorch
+    from service.tools.files.pytorch import named_tensors  # it imports PyTorch
 
     tensor = _choose(path, named_tensors(path, size), member).detach()
     if (type_name := str(tensor.dtype).removeprefix("torch.")) not in _INPUT_TYPES.values():

@@ -11,11 +11,11 @@ import onnx
 from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, NodeProto, TensorProto
 
-from service.analysis.models import Layer, OtherFormatError, distinct_names, probes
-from service.analysis.models.chains import Chain, Finder
-from service.analysis.models.graphs import Reader, Scope
-from service.analysis.models.nodes import Shape, attributes, op_type
 from service.errors import LimitExceededError
+from service.tools.models import Layer, OtherFormatError, distinct_names, probes
+from service.tools.models.chains import Chain, Finder
+from service.tools.models.graphs import Reader, Scope
+from service.tools.models.nodes import Shape, attributes, op_type
 
 
 class LrnMatch(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from service.analysis.models.nodes import HALF_TYPES
-from service.analysis.models.probes import UnconfirmedError
 from service.kernels.portable import OnnxBuilder
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters, to_float32
+from service.tools.models.nodes import HALF_TYPES
+from service.tools.models.probes import UnconfirmedError
 
 INPUT = "x"  # the name that the nodes read. The last of them gives the result
 _MAX_PADDING = 4096  # channels. With more, a model that ran before could run out of memory

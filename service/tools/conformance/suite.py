@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from service.analysis import case_list, reference
 from service.spec.arrays import Array
 from service.spec.data_types import DIRECTML_TYPES, DataType
 from service.spec.descriptor import Descriptor, LrnDescriptor, LrnGradDescriptor
 from service.spec.parameters import Parameters, scalar_fields
 from service.spec.tensor_descriptor import TensorDescriptor
+from service.tools.compare import reference
+from service.tools.conformance import case_list
 
 DESCRIPTOR_FILE = "descriptor.json"
 OUTPUT_FILES = ("output.npy", "output.bin")

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from service.analysis import file_arrays, search
-from service.analysis.comparison import DEFAULT_RTOL, Case, Tolerance
-from service.analysis.conventions import Convention
 from service.spec.arrays import Array
 from service.spec.layouts import Layout
 from service.spec.parameters import Parameters, scalar_fields
+from service.tools.compare.comparison import DEFAULT_RTOL, Case, Tolerance
+from service.tools.files import file_arrays
+from service.tools.identify import search
+from service.tools.identify.conventions import Convention
 
 
 class Explanation(NamedTuple):

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from service.cli.bounded import Limits, read_bounded
 from service.errors import InvalidTensorError, LimitExceededError
+from service.tools.files.bounded import Limits, read_bounded
 
 # A container may hold another many times over, or itself, so a tiny file can have endless names.
 _MAX_NAME_CHARACTERS = 20_000_000

@@ -7,19 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from service.analysis import case_list, diagnosis, faults, file_arrays
-from service.analysis.case_list import LIST_FILE, Row
-from service.analysis.comparison import Case, Comparison, Tolerance
-from service.analysis.explanation import Explanation, changes, explain
-from service.analysis.suite import DESCRIPTOR_FILE, OUTPUT_FILES
-from service.cli import workload
-from service.cli.descriptor_files import read_operator
-from service.cli.files import check_limit, mapped, parsing
-from service.cli.tensor_files import read_tensor
 from service.errors import InvalidTensorError, LrnError, safe_repr
 from service.spec.arrays import Array
 from service.spec.descriptor import Descriptor
 from service.spec.layouts import NCHW
+from service.tools import workload
+from service.tools.compare.comparison import Case, Comparison, Tolerance
+from service.tools.conformance import case_list, diagnosis
+from service.tools.conformance.case_list import LIST_FILE, Row
+from service.tools.conformance.suite import DESCRIPTOR_FILE, OUTPUT_FILES
+from service.tools.descriptors import read_operator
+from service.tools.files import file_arrays
+from service.tools.files.opening import check_limit, mapped, parsing
+from service.tools.files.tensors import read_tensor
+from service.tools.identify import faults
+from service.tools.identify.explanation import Explanation, changes, explain
 
 GONE = f"{LIST_FILE} lists it, but it has gone"
 NO_OUTPUT = f"it has no {' or '.join(OUTPUT_FILES)}"

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
-from service.analysis.models.graphs import Scope
-from service.analysis.models.nodes import (
+from service.tools.models.graphs import Scope
+from service.tools.models.nodes import (
     FLOAT_TYPES,
     HALF_TYPES,
     MOVES,

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import ModelProto, helper
 
-from service.analysis.models.nodes import Shape, Type
 from service.errors import InvalidTensorError, safe_repr
 from service.spec.arrays import Array
 from service.spec.parameters import Parameters
+from service.tools.models.nodes import Shape, Type
 
 # A new graph may get other convolution kernels, so this much is rounding in any model.
 _LEAST_BOUND = 1e-4

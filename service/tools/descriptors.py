@@ -10,8 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 import rapidjson
 
 from service import presets
-from service.analysis.models import Layer, OtherFormatError, distinct_names
-from service.cli.model_files import FORMATS, Format, explaining_formats, read_layers
 from service.cli.terminal import enumeration
 from service.errors import InvalidDescriptorError, LimitExceededError, LrnError, safe_repr
 from service.spec import jsontext
@@ -19,6 +17,8 @@ from service.spec.data_types import DIRECTML_TYPES
 from service.spec.descriptor import Descriptor, parse_either
 from service.spec.hints import folded
 from service.spec.parameters import UINT_MAX, checked, from_arguments, scalar_fields, whole_number
+from service.tools.models import Layer, OtherFormatError, distinct_names
+from service.tools.models.reading import FORMATS, Format, explaining_formats, read_layers
 
 # DxDispatch model files may hold their tensors' values.
 _MAX_JSON_BYTES = 256 << 20
