@@ -88,6 +88,13 @@ def server():
 
 
 @pytest.fixture(scope="session")
+def numpy_server():
+    """For tests of HTTP itself. It never waits for a kernel to compile."""
+    with running_server(backend="numpy", shared_memory=sys.platform == "linux") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 def small_server():
     with running_server(
         backend="numpy", max_tensor_bytes="1MiB", max_body_bytes="3MiB", memory_budget_bytes="24MiB"

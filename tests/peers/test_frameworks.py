@@ -9,10 +9,10 @@ from benchmarks import peers
 from service import Client, errors, presets
 from service.kernels import lrn, lrn_grad
 from tests import oracle
-from tests.cli.test_check import DATA, layers
-from tests.cli.test_identify import identify
-from tests.cli.test_vectors import cases, written
 from tests.samples import STRONG, tensor
+from tests.tools.conformance.test_vectors import cases, written
+from tests.tools.identify.test_identify import identify
+from tests.tools.models.test_check import DATA, layers
 
 # Their imports warn of their own deprecations.
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore")]

@@ -8,8 +8,8 @@ import pytest
 
 from service.kernels import threads
 from tests.requests import head
-from tests.server.simulated import Simulation, needs_posix
 from tests.servers import running_server
+from tests.simulated import Simulation, needs_posix
 
 pytestmark = needs_posix
 

@@ -19,9 +19,9 @@ from service.core.settings import unknown_variables
 from service.server import serve
 from service.server.connections.listeners import bound_sockets
 from tests import oracle
+from tests.core.breakable import BREAKABLE
 from tests.requests import head, read_reply
 from tests.samples import STRONG, tensor
-from tests.server.breakable import BREAKABLE
 from tests.servers import LRN, ROOT, clean_environment, running_server, wait_until
 
 X = tensor((1, 8, 32, 32))

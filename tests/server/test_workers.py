@@ -14,11 +14,11 @@ import pytest
 
 from service import Client
 from tests import oracle, requests
+from tests.core.breakable import BREAKABLE
+from tests.core.faults import FAULTY
 from tests.deploy.load import steady_load
 from tests.requests import head, read_reply
 from tests.samples import STRONG, tensor
-from tests.server.breakable import BREAKABLE
-from tests.server.faults import FAULTY
 from tests.servers import ROOT, clean_environment, repeating, running_server, wait_until
 
 X = tensor((1, 8, 32, 32))

@@ -111,8 +111,8 @@ def steps(proto):
     ],
 )
 def test_the_exporters_write_what_rewrite_writes(cli, dynamo, size, alpha, beta, bias, scale):
-    from tests.cli.test_rewrite import save_layer
     from tests.onnx_models import in_float16, in_onnxruntime, rewritten
+    from tests.tools.models.test_rewrite import save_layer
 
     save_layer(size, alpha, beta, bias, declared="float[n, 7, 5, 6]")
     rewritten(cli)
