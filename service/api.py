@@ -22,7 +22,8 @@ from service.web.middleware import ServiceMiddleware
 from service.web.routing import DirectRoute
 from service.web.schemas import REQUEST_MODELS
 from service.web.transfer import transfer_of
-from service.web.v2 import region_routes, routes
+from service.web.v2 import region_routes
+from service.web.v2 import routes as v2_routes
 
 __all__ = ["Settings", "create_app"]
 
@@ -93,7 +94,7 @@ def app_around(engine: Engine) -> FastAPI:
             engine.check_alive()
             yield
 
-    routers = (router, routes.router, region_routes.router, ops.router)
+    routers = (router, v2_routes.router, region_routes.router, ops.router)
     app = FastAPI(
         title="lrn-service",
         version=__version__,

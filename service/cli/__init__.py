@@ -1,4 +1,8 @@
-"""The `lrn` command."""
+"""The `lrn` command: its flags, and what it prints. The work is in `service.tools`.
+
+Start with `main`, below. Each subcommand is a module with `add_arguments` and `execute`, and its
+docstring is its help. Everything is printed through `terminal`.
+"""
 
 import argparse
 import io
@@ -10,8 +14,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from service.cli.terminal import UsageError, print_lines, write
+from service.cli.terminal import print_lines, write
 from service.errors import LrnError
+from service.tools.messages import UsageError
 from service.version import __version__
 
 _COMMANDS = ("serve", "run", "check", "rewrite", "compare", "identify", "vectors")

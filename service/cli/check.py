@@ -10,7 +10,8 @@ from typing import Any
 
 from service.cli.terminal import print_json
 from service.errors import InvalidDescriptorError, safe_repr
-from service.tools.descriptors import Operator, naming, read_operators
+from service.tools.descriptors import Operator, read_operators
+from service.tools.messages import naming
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ import argparse
 from importlib import import_module
 from pathlib import Path
 
-from service.cli import reports, suites
-from service.cli.terminal import UsageError, argparse_type, print_json, print_lines
+from service.cli import operands, reports, suites
+from service.cli.terminal import argparse_type, print_json, print_lines
 from service.errors import InvalidTensorError
 from service.spec.layouts import NCHW, from_nchw, parse_layout_with_depth
 from service.tools import workload
@@ -21,12 +21,13 @@ from service.tools.files.outputs import check_output, replacing
 from service.tools.files.tensors import file_of, read_tensor
 from service.tools.identify import faults
 from service.tools.identify.explanation import explain
+from service.tools.messages import UsageError
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", help=f"{workload.TENSOR_HELP}; or a folder of test vectors")
+    parser.add_argument("input", help=f"{operands.TENSOR_HELP}; or a folder of test vectors")
     parser.add_argument("output", nargs="?", help="the result to judge")
     parser.add_argument(
         "--output-layout",
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--plot", metavar="FILE", help="draw the errors, as .png, .svg or .pdf")
     suites.add_selection_arguments(parser)
-    workload.add_arguments(parser)
+    operands.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -60,7 +61,7 @@ def _compare_files(arguments: argparse.Namespace) -> int:
     for name in ("only", "skip"):
         if getattr(arguments, name):
             raise UsageError(f"--{name} is for a folder of test vectors, not for one output")
-    work = workload.from_flags(arguments)
+    work = operands.from_flags(arguments)
     layout = arguments.output_layout or work.layout
     described = work.descriptor.output if work.descriptor and not arguments.output_layout else None
     like = from_nchw(work.inputs[0], layout)
@@ -86,7 +87,7 @@ def _compare_files(arguments: argparse.Namespace) -> int:
         return reports.CANNOT_TELL if doubt else 0
     if not arguments.json:
         suspect = comparison.worst.position
-        causes = faults.reproducing(faults.arithmetic_faults(case), suspect)
+        causes = rivals.reproducing(faults.arithmetic_faults(case), suspect)
         altered = faults.altered_parameters(case, suspect)
         layout = NCHW if work.first.is_raw else work.layout
         print_lines(*reports.explanation(explain(case, suspect, layout, causes, altered)))
@@ -97,7 +98,7 @@ def _compare_suite(arguments: argparse.Namespace) -> int:
     suite = Path(arguments.input)
     if not suite.is_dir():
         raise UsageError(f"{suite} is not a folder of test vectors; give an input and an output")
-    for name in (*workload.FLAGS, "output_layout"):
+    for name in (*operands.FLAGS, "output_layout"):
         if getattr(arguments, name) is not None:
             raise UsageError(f"--{name.replace('_', '-')} is for one output, not for a folder")
     cases = judging.find_cases(suite)

@@ -10,30 +10,25 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from service.cli import reports
+from service.cli import operands, reports
 from service.cli.reports import CANNOT_TELL, MISMATCH
 from service.cli.terminal import argparse_type, print_json, print_lines
-from service.errors import InvalidTensorError
-from service.spec.data_types import DataType
-from service.spec.descriptor import LrnDescriptor
-from service.spec.layouts import NCHW, Layout, check_shape, from_nchw, parse_layout
-from service.spec.parameters import finite_float32, scalar_fields, window_size
-from service.tools import workload
+from service.spec.layouts import parse_layout
+from service.spec.parameters import finite_float32, window_size
 from service.tools.compare.comparison import DEFAULT_RTOL, Tolerance
-from service.tools.descriptors import Operator
 from service.tools.files import file_arrays
 from service.tools.files.opening import unchanged
-from service.tools.files.tensors import Tensor, file_of, read_tensor
+from service.tools.files.tensors import Tensor, file_of
 from service.tools.identify import search
-from service.tools.identify.conventions import USUAL_LAYOUTS
 from service.tools.identify.explanation import rounded_to
-from service.tools.identify.search import Beliefs, Finding, Pairing, Verdict
+from service.tools.identify.pairs import descriptor_of, read_pair
+from service.tools.identify.search import Beliefs, Finding, Verdict
 
 _SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", help=f"what went in: {workload.TENSOR_HELP}")
+    parser.add_argument("input", help=f"what went in: {operands.TENSOR_HELP}")
     parser.add_argument("output", help="what came out")
     parser.add_argument(
         "--size",
@@ -64,7 +59,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    source, target, pairings = _read(arguments)
+    source, target, pairings = read_pair(
+        arguments.input,
+        arguments.output,
+        arguments.layout,
+        arguments.output_layout,
+        operands.named_operator(arguments),
+    )
     x, y = source.array, target.array
     beliefs = Beliefs(*(getattr(arguments, name) for name in Beliefs._fields))
     tolerance = Tolerance.of([x, y], arguments.rtol, arguments.atol)
@@ -98,52 +99,6 @@ def execute(arguments: argparse.Namespace) -> int:
     return MISMATCH
 
 
-def _read(arguments: argparse.Namespace) -> tuple[Tensor, Tensor, list[Pairing]]:
-    operator = workload.named_operator(arguments)
-    descriptor = operator.descriptor if operator and operator.sized else None
-    x = read_tensor(arguments.input, descriptor.input_tensor if descriptor else None)
-    sources = _layouts(x, arguments.layout)
-    if operator and not x.is_raw:
-        sources = _fitting_layouts(x, sources, operator)
-        if operator.layer is not None:
-            descriptor = None  # a model may be run with any batch, image size or type
-    like, described = x.array, descriptor.output if descriptor else None
-    if arguments.output_layout:
-        like, described = from_nchw(x.nchw(sources[0]), arguments.output_layout), None
-    y = read_tensor(arguments.output, described, like)
-    targets = _layouts(y, arguments.output_layout)
-    if not (arguments.output_layout or y.is_raw) and len(arguments.layout or "") == y.array.ndim:
-        targets.insert(0, arguments.layout)
-    if not (pairings := search.pairings(x.array, y.array, sources, targets)):
-        raise InvalidTensorError(
-            f"{y.name}: expected the shape {x.array.shape} like the input, found {y.array.shape}; "
-            "--layout and --output-layout name other axis orders"
-        )
-    return x, y, pairings
-
-
-def _fitting_layouts(x: Tensor, layouts: list[Layout], operator: Operator) -> list[Layout]:
-    """Keep the layouts in which the input fits the descriptor, and refuse it if there is none."""
-    fitting, errors = [], []
-    for layout in layouts:
-        try:
-            workload.check_against(operator, x, layout)
-            fitting.append(layout)
-        except InvalidTensorError as error:
-            errors.append(error.detail)
-    if not fitting:
-        raise InvalidTensorError(errors[0])
-    return fitting
-
-
-def _layouts(tensor: Tensor, given: Layout | None) -> list[Layout]:
-    if tensor.is_raw:
-        return [NCHW]
-    layouts = [given] if given else list(USUAL_LAYOUTS.get(tensor.array.ndim, [NCHW]))
-    check_shape(tensor.name, tensor.array.shape, layouts[0])
-    return layouts
-
-
 def _print_ranking(verdict: Verdict, elements: int) -> None:
     print_lines(f"{'error':>8}  {'fits':>6}  convention")
     for each in verdict.ranked[: max(_SHOWN, len(verdict.matches))]:
@@ -175,24 +130,10 @@ def _print_matches(verdict: Verdict, beliefs: Beliefs, tolerance: Tolerance) -> 
 
 
 def _print_descriptor(x: Tensor, y: Tensor, finding: Finding) -> None:
-    layouts, best = finding.output_layouts, finding.verdict.matches[0]
-    source = best.convention.layout
+    layouts, source = finding.output_layouts, finding.verdict.matches[0].convention.layout
     if layouts[source] != source:
         print_lines(f"The output's axes are {layouts[source]}.")
-    scalars, sizes = scalar_fields(best.parameters), x.nchw(source).shape
-    data_type = DataType.FLOAT16 if x.array.dtype.name == "float16" else DataType.FLOAT32
-    strides = [_strides(x, source), _strides(y, layouts[source])]
-    print_json(LrnDescriptor.from_scalars(scalars, data_type, sizes, strides).normalised())
-
-
-def _strides(tensor: Tensor, layout: Layout) -> tuple[int, ...] | None:
-    """Return the strides of a tensor's memory, or None if it is packed N, C, H, W."""
-    array = tensor.array
-    if tensor.is_raw:
-        strides = tuple(step // array.itemsize for step in array.strides)
-        return None if array.flags.c_contiguous else strides
-    packed = sorted(layout, key=NCHW.index) == list(layout)
-    return None if packed else workload.strides_of(tensor.nchw(layout).shape, layout)
+    print_json(descriptor_of(x, y, finding).normalised())
 
 
 def _compare_advice(arguments: argparse.Namespace) -> str:

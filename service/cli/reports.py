@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from service.cli.terminal import argparse_type, enumeration, not_negative
+from service.cli.terminal import argparse_type, not_negative
 from service.spec.arrays import Array
 from service.spec.layouts import NCHW, Layout
 from service.spec.parameters import Parameters
@@ -15,6 +15,7 @@ from service.tools.compare.comparison import AXIS_NAMES, DEFAULT_RTOL, Compariso
 from service.tools.compare.rivals import Doubt
 from service.tools.identify.conventions import Convention
 from service.tools.identify.explanation import Explanation
+from service.tools.messages import enumeration
 
 MISMATCH, CANNOT_TELL = 3, 4  # exit codes
 

@@ -11,8 +11,9 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from service.cli.terminal import UsageError, argparse_type, not_negative, print_json, print_lines
+from service.cli.terminal import argparse_type, not_negative, print_json, print_lines
 from service.spec.parameters import whole_number
+from service.tools.messages import UsageError
 
 if TYPE_CHECKING:
     from service.tools.models.rewrite_file import Outcome

@@ -12,19 +12,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import get_args
 
-from service.cli.terminal import UsageError, argparse_type, print_lines
+from service.cli import operands
+from service.cli.terminal import argparse_type, print_lines
 from service.errors import InvalidSettingError, UnauthorizedError
 from service.kernels import threads
 from service.kernels.registry import BackendName
 from service.spec.parameters import whole_number
-from service.tools import workload
+from service.tools import run, workload
 from service.tools.files.opening import unchanged
 from service.tools.files.outputs import replacing
 from service.tools.files.tensors import file_of
+from service.tools.messages import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", help=workload.TENSOR_HELP)
+    parser.add_argument("input", help=operands.TENSOR_HELP)
     parser.add_argument(
         "-o", "--output", dest="result", metavar="FILE", required=True, help="replaced on success"
     )
@@ -39,21 +41,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most threads on the CPU (default LRN_THREADS, OMP_NUM_THREADS or every core)",
     )
-    workload.add_arguments(parser)
+    operands.add_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.threads and (arguments.url or arguments.backend == "cuda"):
         raise UsageError("--threads is for work on this CPU, so it cannot join --url or cuda")
     sources = [file_of(each) for each in (arguments.input, arguments.gradient) if each]
-    workload.check_result_path(arguments.result, arguments.descriptor, sources)
+    run.check_result_path(arguments.result, arguments.descriptor, sources)
     if not arguments.url:
         _set_threads(arguments.threads)
     with replacing(arguments.result) as [file], unchanged(sources):
-        work = workload.from_flags(arguments)
-        workload.check_result_type(work, arguments.result)
+        work = operands.from_flags(arguments)
+        run.check_result_type(work, arguments.result)
         with _lrn_function(arguments, work) as operate:
-            converted = workload.write_result(work, operate, file)
+            converted = run.write_result(work, operate, file)
     if converted:
         note = f"lrn: {' and '.join(converted)} was computed and saved in float32"
         print_lines(note, file=sys.stderr)
@@ -71,10 +73,10 @@ def _set_threads(count: int | None) -> None:
 @contextmanager
 def _lrn_function(
     arguments: argparse.Namespace, work: workload.Workload
-) -> Iterator[workload.LrnFunction]:
+) -> Iterator[run.LrnFunction]:
     """Yield `lrn` or `lrn_grad`, of this process or of the server that --url names."""
     if not arguments.url:
-        yield workload.in_process(work, arguments.backend or "auto")
+        yield run.in_process(work, arguments.backend or "auto")
         return
     from service.client import Client  # httpx is slow to import
 

@@ -8,8 +8,8 @@ import argparse
 
 from pydantic import ByteSize, ValidationError
 
-from service.cli.terminal import UsageError
 from service.core.settings import Settings
+from service.tools.messages import UsageError
 
 _SECRETS = ("api_key", "ssl_keyfile_password")
 # The headings of --help, each by the first of its settings.

@@ -5,11 +5,12 @@ from collections.abc import Collection
 from typing import Any
 
 from service.cli import reports
-from service.cli.terminal import UsageError, enumeration, print_json, print_lines
+from service.cli.terminal import print_json, print_lines
 from service.tools.conformance import diagnosis
 from service.tools.conformance.case_list import LIST_FILE, matching
 from service.tools.conformance.judging import GONE, NO_OUTPUT, Judgement
 from service.tools.conformance.suite import CASES, OUTPUT_FILES
+from service.tools.messages import UsageError, enumeration
 
 
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Usage errors, and printing that is safe for a terminal."""
+"""Types for flags, and printing that is safe for a terminal."""
 
 import argparse
 import errno
@@ -6,14 +6,10 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TextIO
 
 from service.spec.parameters import finite_float32, scalar
-
-
-class UsageError(Exception):
-    """The arguments do not make sense together."""
 
 
 def argparse_type(rule: Callable[[Any], Any]) -> Callable[[str], Any]:
@@ -32,12 +28,6 @@ def not_negative(value: Any) -> float:
     if (number := finite_float32(value)) < 0:
         raise ValueError(f"expected at least 0, found {number}")
     return number
-
-
-def enumeration(items: Sequence[str], most: int) -> str:
-    """Join the items as in "a, b and c". Those past `most` are only counted."""
-    *leading, last = items if len(items) <= most else [*items[:most], f"{len(items) - most} more"]
-    return f"{', '.join(leading)} and {last}" if leading else last
 
 
 def printable(text: object) -> str:

@@ -1,4 +1,9 @@
-"""Local Response Normalization in process. The server runs the same kernels."""
+"""Local Response Normalization in process. The server runs the same kernels.
+
+To read the code, start with `plan`, which reduces any layout and region to sums along dense axes.
+`backend` says what a back end must do with a plan, and `registry` lists the three: `cuda/`,
+`numba/` and `numpy_backend`. `in_process` and `pytorch/` bring a caller's arrays to them.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeVar, Unpack, overload

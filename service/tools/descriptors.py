@@ -2,22 +2,27 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import rapidjson
 
 from service import presets
-from service.cli.terminal import enumeration
 from service.errors import InvalidDescriptorError, LimitExceededError, LrnError, safe_repr
 from service.spec import jsontext
 from service.spec.data_types import DIRECTML_TYPES
 from service.spec.descriptor import Descriptor, parse_either
 from service.spec.hints import folded
 from service.spec.parameters import UINT_MAX, checked, from_arguments, scalar_fields, whole_number
-from service.tools.models import Layer, OtherFormatError, distinct_names
+from service.tools.messages import naming
+from service.tools.models.layers import (
+    MAX_NAMES_LISTED,
+    Layer,
+    OtherFormatError,
+    chosen,
+    distinct_names,
+    listed,
+)
 from service.tools.models.reading import FORMATS, Format, explaining_formats, read_layers
 
 # DxDispatch model files may hold their tensors' values.
@@ -26,10 +31,7 @@ _MAX_JSON_BYTES = 256 << 20
 _JSON_SUFFIXES = (".json", ".jsonc", ".txt", "")
 # What `lrn check` prints beside a layer's descriptor.
 _LAYER_FIELDS = ("input", "output", "model_data_type", "known_sizes")
-_MAX_NAMES_LISTED = 100
 _FORMATS_READ = "descriptors in JSON, ONNX models named .onnx, and Caffe's text named .prototxt"
-
-T = TypeVar("T")
 
 
 class Operator(NamedTuple):
@@ -76,31 +78,12 @@ def read_operators(path: Path, only: str | None) -> tuple[str | None, dict[str, 
     return section, by_name
 
 
-def chosen(path: Path, by_name: dict[str, T], only: str | None) -> dict[str, T]:
-    """Return the entry that `only` names, or all of them if it is None."""
-    if only is None:
-        return by_name
-    if only not in by_name:
-        known = f"one of {_listed(by_name)}" if by_name else "a layer: no LRN was found"
-        raise InvalidDescriptorError(f"{path}: {safe_repr(only)} is not {known}")
-    return {only: by_name[only]}
-
-
 def read_operator(path: Path, name: str | None = None) -> Operator:
     _, found = read_operators(path, name)
     first, *others = found.values()
     if others:
-        raise InvalidDescriptorError(f"{path}: choose one of {_listed(found)} with --layer")
+        raise InvalidDescriptorError(f"{path}: choose one of {listed(found)} with --layer")
     return first
-
-
-@contextmanager
-def naming(place: object) -> Iterator[None]:
-    """Put the place in front of any error's message."""
-    try:
-        yield
-    except LrnError as error:
-        raise type(error)(f"{place}: {error.detail}") from None
 
 
 def _read_json(path: Path) -> Any:
@@ -152,10 +135,6 @@ def _field(document: Any, name: str) -> Any:
     return next((value for key, value in fields if folded(key) == name), None)
 
 
-def _listed(names: dict[str, Any]) -> str:
-    return enumeration([safe_repr(name, 200) for name in names], _MAX_NAMES_LISTED)
-
-
 def _operator(entry: Any) -> Operator:
     """Parse a descriptor, either bare or as `lrn check` prints it with its byte lengths."""
     keys = [key for key in entry if not key.endswith("_bytes")] if isinstance(entry, dict) else []
@@ -191,7 +170,7 @@ def _model_layers(path: Path, model_format: Format, only: str | None) -> dict[st
             for name, each in layers.items()
         ]
         raise InvalidDescriptorError(
-            f"{path}: no LRN was found{''.join(reasons[:_MAX_NAMES_LISTED])}"
+            f"{path}: no LRN was found{''.join(reasons[:MAX_NAMES_LISTED])}"
         )
     entries = {}
     for name, layer in layers.items():

@@ -1,1 +1,6 @@
-"""Everything that knows HTTP."""
+"""The parts of the app that know HTTP. `service.api` puts them together.
+
+Start with `middleware`, which surrounds every route. `transfer`, `body_reader` and `responses` move
+a request's bytes, and `problems` turns errors into replies. `lrn/` and `v2/` are the two protocols,
+and `ops` has the routes for health and metrics. `origins` and `peers` decide who may call.
+"""

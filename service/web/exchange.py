@@ -3,8 +3,12 @@
 from fastapi import Request
 
 from service.core.engine import Engine
+from service.core.regions import Regions
 from service.core.request import LrnRequest
+from service.errors import ForbiddenError
 from service.web.body_reader import BodyReader
+from service.web.origins import check_host, check_origin
+from service.web.peers import check_own_user
 from service.web.transfer import transfer_of
 
 
@@ -24,3 +28,16 @@ class Exchange:
         self.http, self.headers = http, transfer.headers
         self.body = BodyReader(transfer)
         self.request = transfer.request = LrnRequest(transfer.engine, self.body)
+
+
+async def allowed_regions(http: Request) -> Regions:
+    """Return the regions, or raise ForbiddenError if this caller may not use them."""
+    engine = engine_of(http)
+    if not engine.settings.shared_memory:
+        raise ForbiddenError("shared memory is off; start the server with --shared-memory")
+    headers = transfer_of(http.scope).headers
+    check_origin(http.scope, headers, engine.settings.cors_origins)  # here, * does not count
+    if engine.settings.api_key is None:
+        check_own_user(http.scope)
+        check_host(http.scope, headers)
+    return engine.regions

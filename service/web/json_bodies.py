@@ -10,8 +10,7 @@ from service.errors import InvalidTensorError
 from service.spec.arrays import Array
 from service.spec.descriptor import Descriptor
 from service.spec.tensor_descriptor import TensorDescriptor
-from service.web.exchange import Exchange
-from service.web.v2.region_routes import allowed_regions
+from service.web.exchange import Exchange, allowed_regions
 from service.wire import PIECE_BYTES, base64_text, binary, envelope, numbers
 from service.wire.envelope import Envelope, TensorText
 

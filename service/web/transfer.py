@@ -3,17 +3,14 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from starlette.types import Message, Receive, Scope, Send
 
 from service.core.engine import Engine
 from service.core.request import LrnRequest
 from service.errors import UploadTimeoutError
-from service.web.connection import CONNECTION_EXTENSION
-
-if TYPE_CHECKING:
-    from service.server.connections.uvicorn_protocol import Connection
+from service.web.connection import CONNECTION_EXTENSION, Connection
 
 T = TypeVar("T")
 

@@ -1,4 +1,8 @@
-"""The body forms: bytes to arrays and back. No I/O happens here."""
+"""The forms of a body, from bytes to arrays and back. No I/O happens here.
+
+Start with `envelope`, which splits a JSON body so that `base64_text` and `numbers` can convert its
+tensors in pieces. `binary` and `npy` are the two forms that carry raw bytes.
+"""
 
 JSON = "application/json"
 BINARY = "application/octet-stream"

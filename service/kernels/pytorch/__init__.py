@@ -1,4 +1,8 @@
-"""The kernels on PyTorch's tensors. `service.torch` and `service.kernels` are the public faces."""
+"""The kernels on PyTorch's tensors, for `service.torch` and `service.kernels`.
+
+Start with `operators`, which picks the way that a call goes: `direct` to a kernel, through a
+registered operator when a tracer is watching, or to PyTorch's own operations in `composite`.
+"""
 
 import sys
 

@@ -27,7 +27,7 @@ from service.errors import (
     UploadTimeoutError,
 )
 from service.server.connections.limits import ConnectionLimits
-from service.web.connection import CONNECTION_EXTENSION, SHORT_BODY_BYTES
+from service.web.connection import CONNECTION_EXTENSION, SHORT_BODY_BYTES, Connection
 from service.web.peers import user_of_socket
 from service.web.problems import error_response, is_v2_path, title
 
@@ -48,22 +48,22 @@ _read_buffer = memoryview(bytearray(256 << 10))  # safe to share: each read is c
 
 
 class BufferedHttpProtocol(asyncio.BufferedProtocol):
-    """Forwards every call to a `Connection`.
+    """Forwards every call to an `HttpConnection`.
 
     uvloop lets a protocol choose its read buffer only if it is not an `asyncio.Protocol`, which
     uvicorn's class is.
     """
 
     def __init__(self, limits: ConnectionLimits, log: RequestLog, **uvicorn_arguments: Any) -> None:
-        connection = Connection(limits, log, **uvicorn_arguments)
+        connection = HttpConnection(limits, log, **uvicorn_arguments)
         for base in (asyncio.BaseProtocol, asyncio.BufferedProtocol):
             for name in vars(base):
                 if not name.startswith("_"):
                     setattr(self, name, getattr(connection, name))
 
 
-class Connection(HttpToolsProtocol):
-    """One client's connection. The app uses what stands under "For the app"."""
+class HttpConnection(HttpToolsProtocol):
+    """One client's connection."""
 
     def __init__(self, limits: ConnectionLimits, log: RequestLog, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
@@ -208,7 +208,8 @@ class Connection(HttpToolsProtocol):
         self._header_bytes += self._framing_bytes
         self._in_headers, self._framing_bytes = False, 0
         self._cancel_timer()
-        self.scope["extensions"] = {CONNECTION_EXTENSION: {"connection": self}}
+        extension: dict[object, Connection] = {"connection": self}
+        self.scope["extensions"] = {CONNECTION_EXTENSION: extension}  # type: ignore[dict-item]
         super().on_headers_complete()
         self._answering = True
         if self.scope["method"] != "HEAD":  # a reply to HEAD has no body to wait for
@@ -243,11 +244,11 @@ class Connection(HttpToolsProtocol):
             self._watch_flush()
         self._count_against_limits()
 
-    # For the app
+    # What the app uses, as `Connection` describes it
 
     lost = False
-    refused = False  # whether this object has answered and counted the request itself
-    body_bytes = 0  # received so far, of this request
+    refused = False
+    body_bytes = 0
 
     @cached_property
     def peer_user(self) -> int | None:
@@ -255,16 +256,13 @@ class Connection(HttpToolsProtocol):
 
     @property
     def can_receive(self) -> bool:
-        """Whether ASGI's `receive` would return at once."""
         return self.lost or self.cycle.message_event.is_set()
 
     @property
     def can_send(self) -> bool:
-        """Whether ASGI's `send` would return at once."""
         return not self.flow.write_paused
 
     def unsent_bytes(self) -> int:
-        """Count the bytes that the client has not yet taken, with those in Linux's own buffer."""
         if self.lost:
             return 0
         count = self.transport.get_write_buffer_size()
@@ -275,12 +273,10 @@ class Connection(HttpToolsProtocol):
         return count
 
     def divert(self, target: memoryview) -> None:
-        """Read the body from the socket straight into `target`. `receive` returns on progress."""
         self._target, self._filled = target, 0
         self._report_at = time.monotonic() + _PROGRESS_SECONDS
 
     def end_diversion(self) -> int:
-        """Returns how many bytes went into the target."""
         filled, self._target, self._filled = self._filled, _NO_TARGET, 0
         return filled
 
@@ -291,7 +287,6 @@ class Connection(HttpToolsProtocol):
             self.cycle.message_event.set()
 
     def hang_up(self) -> None:
-        """Close now, even on a client that does not read."""
         self._abandon_request()
         if self.parser is None:  # already closed
             return

@@ -1,7 +1,7 @@
 """Decides whether a match proves anything: on weak data, the usual mistakes match as well."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple, get_args
 
@@ -10,8 +10,10 @@ import numpy as np
 from service.spec.parameters import EvenWindow
 from service.tools.compare import reference
 from service.tools.compare.comparison import Case, Tolerance, type_info
+from service.tools.compare.reference import Flaws
 from service.tools.files import file_arrays
-from service.tools.identify.faults import Fault, reproducing, shrinking_divisors
+
+Fault = tuple[str, Case]  # its description, and the case as a kernel with that fault sees it
 
 _USUAL_ALPHA = 0.0001
 _TRIAL_ELEMENTS = 2048
@@ -68,6 +70,23 @@ def doubt(case: Case, error: float) -> Doubt | None:
     if scale and scale * largest > float(type_info(case.inputs[0].dtype.name).max):
         scale = None
     return Doubt(rivals, deviation, scale) if rivals else None
+
+
+def reproducing(faults: Iterable[Fault], suspect: Sequence[int] = (0, 0, 0, 0)) -> Iterator[str]:
+    """Yield the description of each fault that reproduces the output, once."""
+    found = set()
+    for description, variant in faults:
+        if description not in found and variant.is_right(suspect):
+            found.add(description)
+            yield description
+
+
+def shrinking_divisors(case: Case) -> Iterator[Case]:
+    given = case.parameters
+    # Within a channel, a whole window's divisor may be LocalSize squared, or just LocalSize.
+    alphas = {given.alpha, given.alpha * given.local_size ** (len(given.windowed_axes) - 1)}
+    for alpha, flaws in product(alphas, (Flaws("neighbours"), Flaws("own"))[: len(case.inputs)]):
+        yield case.with_parameters(alpha=alpha)._replace(flaws=flaws)
 
 
 def _mistakes(case: Case) -> Iterator[Fault]:

@@ -12,6 +12,7 @@ from service.spec.arrays import Array
 from service.spec.descriptor import Descriptor
 from service.spec.layouts import NCHW
 from service.tools import workload
+from service.tools.compare import rivals
 from service.tools.compare.comparison import Case, Comparison, Tolerance
 from service.tools.conformance import case_list, diagnosis
 from service.tools.conformance.case_list import LIST_FILE, Row
@@ -135,7 +136,7 @@ def _judge_output(path: Path, descriptor: Descriptor, case: Case, options: Optio
     causes = [
         *faults.convention_causes(case, suspect),
         *_stride_causes(path, descriptor, case),
-        *faults.reproducing(faults.arithmetic_faults(case), suspect),
+        *rivals.reproducing(faults.arithmetic_faults(case), suspect),
         *faults.loop_limits(comparison),
     ]
     altered = list(faults.altered_parameters(case, suspect))
@@ -153,7 +154,7 @@ def _stride_causes(output: Path, descriptor: Descriptor, case: Case) -> list[str
         for (name, tensor), array in zip(descriptor.inputs.items(), case.inputs, strict=True)
     ]
     packed = _as_packed(output, case.output) if output.suffix == ".bin" else case.output
-    return list(faults.reproducing(faults.stride_faults(case, inputs, packed)))
+    return list(rivals.reproducing(faults.stride_faults(case, inputs, packed)))
 
 
 def _as_packed(path: Path, like: Array) -> Array:

@@ -16,7 +16,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from service.cli.terminal import enumeration
 from service.errors import InvalidTensorError, LimitExceededError, MalformedRequestError, safe_repr
 from service.spec.arrays import Array, host_view
 from service.spec.data_types import DataType
@@ -25,6 +24,7 @@ from service.spec.tensor_descriptor import TensorDescriptor
 from service.tools.files import file_arrays
 from service.tools.files.file_arrays import MappedFile
 from service.tools.files.opening import check_limit, mapped, parsing
+from service.tools.messages import enumeration
 from service.wire import binary, npy
 
 T = TypeVar("T")

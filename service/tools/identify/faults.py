@@ -1,6 +1,6 @@
 """The usual mistakes of a kernel, each as a variant of a case that such a kernel would pass."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import product
 
@@ -10,29 +10,11 @@ from service.spec.arrays import Array
 from service.spec.parameters import Parameters
 from service.tools.compare.comparison import AXIS_NAMES, Case, Comparison, type_info
 from service.tools.compare.reference import Flaws, ShortWindow
+from service.tools.compare.rivals import Fault, shrinking_divisors
 from service.tools.identify.conventions import MAX_SEARCHED_SIZE
 from service.tools.identify.fitting import roundings
 
-Fault = tuple[str, Case]  # its description, and the case as a kernel with that fault sees it
-
 _SECANT_STEPS = 8
-
-
-def reproducing(faults: Iterable[Fault], suspect: Sequence[int] = (0, 0, 0, 0)) -> Iterator[str]:
-    """Yield the description of each fault that reproduces the output, once."""
-    found = set()
-    for description, variant in faults:
-        if description not in found and variant.is_right(suspect):
-            found.add(description)
-            yield description
-
-
-def shrinking_divisors(case: Case) -> Iterator[Case]:
-    given = case.parameters
-    # Within a channel, a whole window's divisor may be LocalSize squared, or just LocalSize.
-    alphas = {given.alpha, given.alpha * given.local_size ** (len(given.windowed_axes) - 1)}
-    for alpha, flaws in product(alphas, (Flaws("neighbours"), Flaws("own"))[: len(case.inputs)]):
-        yield case.with_parameters(alpha=alpha)._replace(flaws=flaws)
 
 
 def arithmetic_faults(case: Case) -> Iterator[Fault]:

@@ -15,7 +15,7 @@ from google.protobuf import (
     text_format,
 )
 
-from service.tools.models import Layer, OtherFormatError
+from service.tools.models.layers import Layer, OtherFormatError
 
 Shape = list[int | None]  # N, C, H and W, with None for a size that is not known
 _UNKNOWN: Shape = [None] * 4

@@ -12,9 +12,10 @@ from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, NodeProto, TensorProto
 
 from service.errors import LimitExceededError
-from service.tools.models import Layer, OtherFormatError, distinct_names, probes
+from service.tools.models import probes
 from service.tools.models.chains import Chain, Finder
 from service.tools.models.graphs import Reader, Scope
+from service.tools.models.layers import Layer, OtherFormatError, distinct_names
 from service.tools.models.nodes import Shape, attributes, op_type
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from service.errors import MalformedRequestError
 from service.tools.files.bounded import Limits, read_bounded
 from service.tools.files.opening import check_limit, mapped
-from service.tools.models import Layer, OtherFormatError
+from service.tools.models.layers import Layer, OtherFormatError
 
 T = TypeVar("T")
 

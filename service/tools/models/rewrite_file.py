@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import onnx
 
-from service.cli.terminal import UsageError
 from service.errors import LrnError
 from service.spec.arrays import Array
-from service.tools.descriptors import chosen, naming
 from service.tools.files.outputs import check_output, replacing
 from service.tools.files.tensors import read_named
+from service.tools.messages import UsageError, naming
 from service.tools.models import onnx as onnx_models
 from service.tools.models import verify
 from service.tools.models.graphs import Reader
+from service.tools.models.layers import chosen
 from service.tools.models.reading import ONNX, explaining_formats, read_model, weights_files
 from service.tools.models.rewrite import LayerResult, rewrite, with_opset
 from service.tools.models.weights import Weights

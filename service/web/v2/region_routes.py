@@ -8,33 +8,18 @@ from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel
 
 from service.core.regions import CudaRegion, Regions, SystemRegion
-from service.errors import ForbiddenError, InvalidDescriptorError
+from service.errors import InvalidDescriptorError
 from service.spec.fields import Model, validated
 from service.web import openapi
 from service.web.body_reader import BodyReader
-from service.web.exchange import engine_of
+from service.web.exchange import allowed_regions
 from service.web.openapi import Json, errors
-from service.web.origins import check_host, check_origin
-from service.web.peers import check_own_user
 from service.web.schemas import CudaRegistration, SystemRegistration
 from service.web.transfer import transfer_of
 
 EXTENSIONS = ("system_shared_memory", "cuda_shared_memory")
 _MAX_NAME_LENGTH = 256
 _ERRORS = errors(401, 403, 404, inference=True)
-
-
-async def allowed_regions(http: Request) -> Regions:
-    """Return the regions, or raise ForbiddenError if this caller may not use them."""
-    engine = engine_of(http)
-    if not engine.settings.shared_memory:
-        raise ForbiddenError("shared memory is off; start the server with --shared-memory")
-    headers = transfer_of(http.scope).headers
-    check_origin(http.scope, headers, engine.settings.cors_origins)  # here, * does not count
-    if engine.settings.api_key is None:
-        check_own_user(http.scope)
-        check_host(http.scope, headers)
-    return engine.regions
 
 
 AllowedRegions = Annotated[Regions, Depends(allowed_regions)]

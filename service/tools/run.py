@@ -1,0 +1,152 @@
+"""Computes the operator on files, a block at a time, and decides where the result may go."""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from service import kernels
+from service.errors import InvalidTensorError
+from service.spec.arrays import Array, memory_order
+from service.spec.layouts import as_nchw
+from service.spec.parameters import Parameters
+from service.tools.files import blocks, file_arrays
+from service.tools.files.outputs import check_output
+from service.tools.files.tensors import READERS, file_of
+from service.tools.messages import UsageError
+from service.tools.models.reading import weights_files
+from service.tools.progress import with_bar
+from service.tools.workload import Workload
+from service.wire import npy
+
+LrnFunction = Callable[..., Array]
+
+_BLOCK_BYTES = 8 << 20
+_TRANSPOSING_FACTOR = 3  # a block needs more elements to have long runs in two axis orders
+_OTHER_FORMATS = (*READERS, ".json", ".onnx", ".prototxt", ".caffemodel", ".onnx.data")
+# How checkpoints begin, whatever their names: a zip archive, PyTorch's older format, and HDF5.
+_CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"\x89HDF")
+# Rounding a tiny value to float32 loses digits. Magnified up to this much, the error stays below
+# float32's smallest normal number.
+_MAX_HARMLESS_GAIN = 2.0**23
+# NumPy computes this many float32 elements in about the time that Numba takes to load.
+_MIN_ELEMENTS_FOR_NUMBA = 1 << 28
+# How many times as long NumPy takes for each element of a gradient, and of a float16 tensor.
+_GRADIENT_COST, _FLOAT16_COST = 8, 3
+
+
+def check_result_path(name: str, descriptor: Path | None, sources: list[Path]) -> None:
+    """Refuse an output that is named as another format, or would replace a model or checkpoint."""
+    target = check_output(name)
+    for each in (file_of(name), target):
+        if each.name.lower().endswith(_OTHER_FORMATS):
+            raise UsageError(
+                f"--output: the result is a .npy file or raw bytes, so do not name it {each}"
+            )
+    if not target.exists():
+        return
+    keep = [each for each in sources if each.suffix.lower() in READERS]
+    if descriptor:
+        keep += [descriptor, *weights_files(descriptor)]
+    check_output(name, keep)
+    with suppress(PermissionError), target.open("rb") as file:
+        if file.read(4) in _CHECKPOINT_STARTS:
+            raise UsageError(f"--output: {name} is an archive or a checkpoint, not a tensor")
+
+
+def check_result_type(work: Workload, name: str) -> None:
+    """Refuse a name that suggests the wrong format, or a result that would narrow an input."""
+    target = Path(name)
+    suffix = target.suffix.lower()
+    if work.first.is_raw and suffix == ".npy":
+        raise UsageError("--output: the result is raw bytes like the input, so do not name it .npy")
+    if not work.first.is_raw and suffix not in (".npy", ""):
+        raise UsageError(
+            f"--output: the result is a .npy file with a header, so name it .npy and not {suffix}"
+        )
+    for source, array in zip(work.names, work.inputs, strict=True):
+        if array.dtype.name == "float64" and target.exists() and target.samefile(file_of(source)):
+            raise UsageError(f"--output: a float32 result would replace the float64 input {source}")
+
+
+def in_process(work: Workload, backend: str) -> LrnFunction:
+    """Return `lrn` or `lrn_grad`. For "auto", it uses NumPy unless Numba would repay its loading.
+
+    The choice ignores what is in the kernel cache, so that a file always gives the same bytes.
+    """
+    x, is_gradient = work.inputs[0], len(work.inputs) > 1
+    cost = _GRADIENT_COST if is_gradient else _FLOAT16_COST if x.dtype.name == "float16" else 1
+    if backend == "auto" and cost * x.size < _MIN_ELEMENTS_FOR_NUMBA:
+        backend = "numpy"
+    function: LrnFunction = kernels.lrn_grad if is_gradient else kernels.lrn
+    return partial(function, backend=backend)
+
+
+def write_result(work: Workload, operate: LrnFunction, file: BinaryIO) -> list[str]:
+    """Compute into the file. Returns the names of the input types that had to be converted."""
+    inputs = list(zip(work.names, work.inputs, strict=True))
+    dtype = _working_type(work.inputs[0])
+    for name, array in inputs:
+        if _working_type(array) != dtype:
+            raise InvalidTensorError(
+                f"{name}: expected {dtype.name} like the input, found {array.dtype.name}"
+            )
+    out = _output_array(file, work, dtype)
+    elements = _BLOCK_BYTES // dtype.itemsize
+    if any(memory_order(each) != memory_order(out) for each in work.inputs):
+        elements *= _TRANSPOSING_FACTOR
+    parts = blocks.cut(out, work.parameters, len(inputs) > 1, elements, work.inputs)
+    for block in with_bar(parts, "block"):
+        arrays = [_read(name, each[block.box], dtype, work.parameters) for name, each in inputs]
+        result = operate(*arrays, **work.parameters._asdict())
+        file_arrays.write(out[block.core], result[block.core_in_box])
+        del arrays, result  # before the next block is read
+    for array in (out, *work.inputs):  # Windows cannot replace a file that is mapped
+        file_arrays.close(array)
+    return sorted({each.dtype.name for each in work.inputs} - {dtype.name})
+
+
+def _working_type(array: Array) -> np.dtype[Any]:
+    return np.dtype("<f2" if array.dtype.name == "float16" else "<f4")
+
+
+def _read(name: str, array: Array, dtype: np.dtype[Any], parameters: Parameters) -> Array:
+    """Read a block as `dtype`. Refuses float64 values whose loss would spoil the result."""
+    try:
+        with np.errstate(over="raise", under="raise" if _magnifies(parameters) else "ignore"):
+            return file_arrays.read(array, dtype)
+    except FloatingPointError as error:
+        problem = "large" if "overflow" in str(error) else "small, with these parameters,"
+        raise InvalidTensorError(
+            f"{name}: a float64 value is too {problem} to compute in float32"
+        ) from None
+
+
+def _magnifies(parameters: Parameters) -> bool:
+    """Whether a tiny input can give a result that is not tiny. The gain is at most bias^-beta."""
+    if parameters.bias <= 0 or min(parameters.alpha, parameters.beta) < 0:
+        return True
+    return -parameters.beta * math.log(parameters.bias) > math.log(_MAX_HARMLESS_GAIN)
+
+
+def _output_array(file: BinaryIO, work: Workload, dtype: np.dtype[Any]) -> Array:
+    """Give the file its length and any header, and return its elements as an N, C, H, W view."""
+    if work.first.is_raw and work.descriptor:
+        return work.descriptor.output.view(_allocate(file, work.descriptor.output.length))
+    x = work.first.array
+    header = npy.write_header(dtype, x.shape)
+    file.write(header)
+    memory = _allocate(file, len(header) + x.size * dtype.itemsize)
+    return as_nchw(np.ndarray(x.shape, dtype, memory, len(header)), work.layout)
+
+
+def _allocate(file: BinaryIO, size: int) -> file_arrays.MappedFile:
+    file.truncate(size)
+    if hasattr(os, "posix_fallocate"):  # a full disk then fails before the work
+        os.posix_fallocate(file.fileno(), 0, size)
+    return file_arrays.MappedFile(file, "the output")
