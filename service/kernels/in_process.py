@@ -68,7 +68,7 @@ def _run_directly(
 
 
 def load_interop(backend_name: str, array: Array) -> ModuleType:
-    """Return `cuda.interop`, once the CUDA back end has passed its self-test on `array`'s GPU.
+    """Return `interop`, once the CUDA back end has passed its self-test on `array`'s GPU.
 
     Raises BackendUnavailableError with the reason if CUDA cannot run.
     """
@@ -84,7 +84,7 @@ def load_interop(backend_name: str, array: Array) -> ModuleType:
             stack.enter_context(driver.outside_capture())
             stack.enter_context(driver.on_device(array.__dlpack_device__()[1]))
         choose(backend_name, ("cuda",))
-    from service.kernels.cuda import interop
+    from service.kernels import interop
 
     _interop_by_name[backend_name] = interop
     return interop

@@ -12,28 +12,30 @@ from service import kernels, presets
 from tests.torch_layer.helpers import STRONG, Calling, on_each_device, quiet_pytorch, tensor, torch
 from tests.torch_layer.test_layer import OURS, THEIRS, TRANSFORMS
 
-from service.kernels.pytorch import internals  # isort: skip (after the skip for a missing PyTorch)
+from service.kernels import pytorch_internals  # isort: skip (after the skip for a missing PyTorch)
 
 pytestmark = quiet_pytorch
 
 STREAM = "torch._C:_cuda_getCurrentRawStream"
-NAMES = set(re.findall(r'"(torch[\w.]*:\w+)"', Path(internals.__file__).read_text())) - {STREAM}
+NAMES = set(re.findall(r'"(torch[\w.]*:\w+)"', Path(pytorch_internals.__file__).read_text())) - {
+    STREAM
+}
 
 
 @pytest.fixture
 def remove():
-    """PyTorch needs these names itself, so each is gone only while `internals` looks for it."""
+    """PyTorch needs these names itself, so each is gone only while we look for it."""
 
     def reload_without(name):
         module, _, attribute = name.partition(":")
         with pytest.MonkeyPatch.context() as patch:
             patch.delattr(pkgutil.resolve_name(module), attribute)
             with pytest.warns(UserWarning, match=f"slower way.* {name}$") as caught:
-                importlib.reload(internals)
+                importlib.reload(pytorch_internals)
         assert len(caught) == 1
 
     yield reload_without
-    importlib.reload(internals)
+    importlib.reload(pytorch_internals)
 
 
 @on_each_device
@@ -56,10 +58,10 @@ def test_a_missing_name_gives_one_warning_and_right_results(remove, name, device
 
 @pytest.mark.gpu
 def test_the_public_way_finds_the_same_stream(monkeypatch):
-    private = internals.stream_getter()
+    private = pytorch_internals.stream_getter()
     monkeypatch.delattr(torch._C, STREAM.partition(":")[2])
     with pytest.warns(UserWarning, match=STREAM):
-        public = internals.stream_getter()
+        public = pytorch_internals.stream_getter()
     monkeypatch.undo()
     with torch.cuda.stream(torch.cuda.Stream()):
         assert public(0) == private(0) != 0
@@ -69,4 +71,4 @@ def test_no_other_module_reads_a_private_name():
     private = re.compile(r"\b(torch|forward_ad|Tensor)(\.\w+)*\._[a-zA-Z]")
     files = Path(service.__file__).parent.rglob("*.py")
     found = [each.name for each in files if private.search(each.read_text(encoding="utf-8"))]
-    assert found == ["internals.py"]
+    assert found == ["pytorch_internals.py"]

@@ -18,5 +18,5 @@ one adds window.cu (sums in registers, and the float64 fallback).
     Running a plan          dispatch, then prepared or general; driver
     Compiling               programs, disk_cache (keeps other users out of CuPy's cache)
     The server's arrays     backend, transfers (host memory), sharing (another process's memory)
-    A caller's GPU arrays   interop, libraries (CuPy's and PyTorch's memory, streams and allocators)
+    A caller's GPU arrays   libraries (CuPy's and PyTorch's memory and streams), for ../interop.py
 """

@@ -81,12 +81,12 @@ class _PyTorch(Library):
     counts_strides_in_bytes = False
 
     def __init__(self) -> None:
-        from service.kernels.pytorch import internals
+        from service.kernels import pytorch_internals
 
         self._torch = torch = sys.modules["torch"]
         self.data_types = {getattr(torch, each.scalar_name): each for each in DataType}
         self.address, self.empty_like = torch.Tensor.data_ptr, torch.empty_like
-        self.stream_handle = internals.stream_getter()
+        self.stream_handle = pytorch_internals.stream_getter()
 
     def geometry(self, array: Array) -> Geometry | None:
         torch = self._torch

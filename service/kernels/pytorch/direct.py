@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from service.errors import BackendUnavailableError, InvalidTensorError
-from service.kernels import in_process, threads
-from service.kernels.pytorch import composite, internals
+from service.kernels import in_process, pytorch_internals, threads
+from service.kernels.pytorch import composite
 from service.kernels.registry import CPU_BACKENDS, choose
 from service.spec.arrays import INPUT_NAMES, Array, host_view, mark_changed, returned_like
 from service.spec.data_types import DataType
@@ -27,9 +27,9 @@ def is_intercepted(tensors: Sequence[Any]) -> bool:
     """Whether a tracer, a transform or an unusual tensor rules out direct access to memory."""
     if (
         torch.compiler.is_compiling()  # first, so that torch.compile need not follow the rest
-        or internals.is_jit_tracing()
-        or internals.dispatch_mode_is_on()
-        or internals.transform_is_on()
+        or pytorch_internals.is_jit_tracing()
+        or pytorch_internals.dispatch_mode_is_on()
+        or pytorch_internals.transform_is_on()
     ):
         return True
     try:
@@ -38,7 +38,7 @@ def is_intercepted(tensors: Sequence[Any]) -> bool:
             if isinstance(each, Tensor) and (
                 type(each).__torch_dispatch__ is not Tensor.__torch_dispatch__
                 or not each.data_ptr()
-                or internals.has_tangent(each)
+                or pytorch_internals.has_tangent(each)
             ):
                 return True
     except RuntimeError:  # some tensors, such as a batch of gradients, have no address

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from service.errors import InvalidTensorError
-from service.kernels.pytorch import composite, direct, internals, onnx_export
+from service.kernels import pytorch_internals
+from service.kernels.pytorch import composite, direct, onnx_export
 from service.spec.layouts import NCHW, Layout, without_depth
 from service.spec.parameters import Parameters, from_arguments
 
@@ -43,7 +44,11 @@ def call(tensors: Sequence[Tensor], parameters: Parameters, backend: str = "auto
     It skips the dispatcher and autograd whenever nothing needs them.
     """
     gradient = len(tensors) == 2
-    if direct.is_intercepted(tensors) or has_torch_function(tensors) or internals.profiler_is_on():
+    if (
+        direct.is_intercepted(tensors)
+        or has_torch_function(tensors)
+        or pytorch_internals.profiler_is_on()
+    ):
         if any(map(is_custom_subclass, tensors)) or onnx_export.needs_composite(tensors):
             return composite.compute(tensors, parameters)
         return (lrn_backward if gradient else lrn)(*tensors, *parameters)
@@ -62,7 +67,7 @@ def needs_gradient(arrays: Sequence[Any]) -> bool:
 def is_custom_subclass(x: Tensor) -> bool:
     """Whether it is of a subclass, such as DTensor, that knows only PyTorch's own operators."""
     has_own_dispatch = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return has_own_dispatch and not isinstance(x, internals.TRACED_TYPES)
+    return has_own_dispatch and not isinstance(x, pytorch_internals.TRACED_TYPES)
 
 
 def call_in_layout(
@@ -169,16 +174,16 @@ def _fake(x: Tensor, *others: Any) -> Tensor:
 def _autograd(operator: Any, function: Any, *arguments: Any) -> Tensor:
     tensors, parameters = _split(arguments)
     if (
-        internals.below_autograd is None
-        or internals.transform_is_on()
-        or any(map(internals.has_tangent, tensors))
+        pytorch_internals.below_autograd is None
+        or pytorch_internals.transform_is_on()
+        or any(map(pytorch_internals.has_tangent, tensors))
         # A program that was exported earlier is being converted.
         or (type(tensors[0]) is not Tensor and onnx_export.needs_composite(tensors))
     ):
         return composite.compute(tensors, parameters)
     if needs_gradient(tensors):
         return function.apply(*tensors, parameters, "auto")
-    with internals.below_autograd():
+    with pytorch_internals.below_autograd():
         return operator(*arguments)
 
 
