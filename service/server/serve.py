@@ -32,12 +32,12 @@ from service.server.connections.listeners import bound_sockets, url_of
 from service.server.connections.uvicorn_protocol import BufferedHttpProtocol
 from service.server.supervisor import STARTUP_FAILURE, Supervisor
 
-# Common proxies and load balancers close an idle connection sooner, so they never reuse a dead one.
+# This outlasts the idle timeout of common proxies, so they never reuse a connection that we closed.
 _KEEP_ALIVE_SECONDS = 75
 # A connection stays with one worker. Ending it now and then lets an idle worker take the client.
 _WORKER_CONNECTION_SECONDS = 5
-# In each pass of its loop, uvloop accepts only one connection from a descriptor. With copies of it,
-# a health probe does not wait long behind a burst of connections. Windows has no uvloop.
+# uvloop accepts only one connection from each listening socket in each pass of its loop. Duplicates
+# let it accept more, so a health probe does not wait long behind a burst. Windows has no uvloop.
 _LISTENER_COPIES = 0 if sys.platform == "win32" else 15
 _WATCH_SECONDS = 0.25
 _EXIT_GRACE_SECONDS = 1  # time after the shutdown timeout to cut requests off and log them
@@ -56,18 +56,18 @@ def serve(settings: Settings) -> NoReturn:
         listeners = _at_exit.enter_context(bound_sockets(settings))
         if settings.workers == 1:
             _Server(settings, WorkerGroup()).start(listeners)
-        supervisor = Supervisor(settings.workers, partial(_work, settings, listeners))
+        supervisor = Supervisor(settings.workers, partial(_worker_main, settings, listeners))
         _on_signals(supervisor.stop, "SIGHUP", "SIGQUIT")
         try:
             status = supervisor.run()
         finally:
-            for listener in listeners:  # if left open, they accept calls that nobody answers
+            for listener in listeners:  # otherwise new clients would connect and get no answer
                 listener.close()
             supervisor.drain(_seconds_to_stop(settings))
     _exit_now(status)
 
 
-def _work(settings: Settings, listeners: list[socket.socket], parent: Connection) -> None:
+def _worker_main(settings: Settings, listeners: list[socket.socket], parent: Connection) -> None:
     """A worker's main function."""
     _on_signals(lambda: _exit_now(0))
     logs.configure(settings)
@@ -81,7 +81,7 @@ def _work(settings: Settings, listeners: list[socket.socket], parent: Connection
 
 
 class _Server(uvicorn.Server):
-    """The server of one process. A thread watches it, since its event loop may hang."""
+    """One process's server. A separate thread decides when to exit, since the loop may hang."""
 
     def __init__(self, settings: Settings, workers: WorkerGroup) -> None:
         self._engine = Engine(settings, workers)
@@ -92,7 +92,8 @@ class _Server(uvicorn.Server):
     def start(self, listeners: list[socket.socket]) -> NoReturn:
         engine, workers = self._engine, self._engine.workers
         threading.Thread(target=self._watch, name="lrn-watch", daemon=True).start()
-        # NumPy may answer during the warm-up only under `auto`, and only until the server is ready.
+        # Under `auto`, NumPy serves while the back end warms up. Warm up first if the user named a
+        # back end, or if this worker is a replacement in a server that already reports ready.
         if engine.settings.backend != "auto" or (workers.size > 1 and workers.all_warm()):
             engine.warm_up()
         gc.freeze()  # otherwise requests wait while the collector scans every imported module
@@ -102,7 +103,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
         for each in sockets:
-            # Without this, `dup` makes the socket blocking, even in workers that already use it.
+            # `dup` applies this object's blocking mode to the socket, which other workers share.
             each.setblocking(False)
         copies = [each.dup() for each in sockets for _ in range(_LISTENER_COPIES)]
         await super().startup(sockets + copies)
@@ -135,7 +136,7 @@ class _Server(uvicorn.Server):
         self._exit()
 
     def _heartbeat(self) -> bool:
-        """Tell a parent whether the event loop has run lately. Returns whether to stop."""
+        """Tell the supervisor whether the event loop has run lately, and return whether to stop."""
         workers = self._engine.workers
         if workers.size == 1:
             return False

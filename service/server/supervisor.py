@@ -1,6 +1,6 @@
-"""The parent of several workers. It answers their questions, and replaces any that dies or hangs.
+"""The workers' parent process. It keeps their shared state, and replaces any that dies or hangs.
 
-uvicorn's own supervisor waits without end for a hung worker to stop, and does not notice a hung
+uvicorn's own supervisor would wait for ever for a hung worker to stop, and would not notice a hung
 event loop.
 """
 
@@ -18,29 +18,29 @@ from prometheus_client import Metric
 from service.core.metrics import add_up
 
 HUNG_SECONDS = 30
-# A worker that exits with this status could not start, and neither would another.
+# A worker exits with this status if it cannot start. A replacement would fail too, so we stop.
 STARTUP_FAILURE = 3
 _START_ATTEMPTS = 3  # for each worker. A crash skips STARTUP_FAILURE, so we count failed starts
 _IMPORT_SECONDS = 120  # a worker sends no heartbeat until its imports are done
-_ROUND_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 _logger = logging.getLogger("lrn")
 
 
 class Supervisor:
-    """Runs `count` processes of `work`, which gets its end of a pipe to this one."""
+    """Runs `work` in `count` processes, and passes each one a pipe to this process."""
 
     def __init__(self, count: int, work: Callable[[Connection], None]) -> None:
         self.count, self.work = count, work
         self.stopping = False
         self.workers: list[_Worker] = []
         self.failed_starts = 0  # since a worker last became warm
-        # The workers share this state. One thread answers each worker, and holds the mutex for it.
+        # The workers' shared state. Each worker has a thread here, which takes the mutex to use it.
         self.mutex = threading.Lock()
-        self.warm: set[_Worker] = set()
+        self.warm: set[_Worker] = set()  # once full, it stays full, so the server stays ready
         self.agreed: dict[str, int] = {}
         self.lock_holders: dict[str, _Worker] = {}
-        self.metrics: dict[_Worker | None, list[Metric]] = {}  # dead workers' totals are at None
+        self.metrics: dict[_Worker | None, list[Metric]] = {}  # key None sums the dead workers
 
     def stop(self) -> None:
         """Make `run` return. A signal handler may call this."""
@@ -51,7 +51,7 @@ class Supervisor:
         while not self.stopping:
             while len(self.workers) < self.count:
                 self.workers.append(_Worker(self))
-            time.sleep(_ROUND_SECONDS)
+            time.sleep(_POLL_SECONDS)
             for worker in self.workers.copy():
                 worker.kill_if_hung()
                 if (status := worker.process.exitcode) == STARTUP_FAILURE:
@@ -93,8 +93,8 @@ class _Worker:
         threading.Thread(target=self._answer, args=(ours,), daemon=True).start()
 
     def kill_if_hung(self) -> None:
-        # Count rounds and not real time, or pausing the container would make workers look hung.
-        self._seconds_left -= _ROUND_SECONDS
+        # Count polls, not clock time. Otherwise pausing the container would make workers look hung.
+        self._seconds_left -= _POLL_SECONDS
         if self._seconds_left < 0:
             _logger.error("worker %d does not respond; killing it", self.pid)
             self._seconds_left = HUNG_SECONDS
@@ -111,7 +111,7 @@ class _Worker:
             self._retire()
 
     def _retire(self) -> None:
-        """Release a dead worker's locks. Keep its counts, so that no total ever falls."""
+        """Release a dead worker's locks. Keep its counters, so that the totals never go down."""
         parent = self._parent
         parent.lock_holders = {name: it for name, it in parent.lock_holders.items() if it != self}
         if not self.all_warm():

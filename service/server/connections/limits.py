@@ -1,4 +1,4 @@
-"""Bounds on a worker's connections, and on the memory that they hold outside the budget."""
+"""Limits on a worker's connections, and on their memory, which the memory budget does not count."""
 
 import sys
 from typing import Protocol
@@ -8,7 +8,7 @@ from service.machine import file_limit
 
 _MIN_HELD_BYTES = 8 << 20
 # On Windows a worker's event loop uses select(), which fails beyond 512 sockets.
-_MAX_SELECTED = 400
+_MAX_WINDOWS_CONNECTIONS = 400
 
 
 class Evictable(Protocol):
@@ -23,10 +23,10 @@ class ConnectionLimits:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        # Regions may take 3/8 of the open files, and some must stay free for temporary files.
+        # Leave file descriptors for temporary files, and 3/8 of the limit for shared memory.
         files = file_limit() // 2 if settings.shared_memory else file_limit() * 3 // 4
         if sys.platform == "win32" and settings.workers > 1:
-            files = _MAX_SELECTED
+            files = _MAX_WINDOWS_CONNECTIONS
         self.max_connections = min(settings.max_connections, files)
         self._max_held = max(settings.memory_budget_bytes // settings.workers // 8, _MIN_HELD_BYTES)
         self._evictable: dict[Evictable, int] = {}

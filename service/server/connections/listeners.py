@@ -15,7 +15,7 @@ _NOT_ON_THIS_MACHINE = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 
 @contextmanager
 def bound_sockets(settings: Settings) -> Iterator[list[socket.socket]]:
-    """Bind, but do not listen: callers are refused until a worker serves."""
+    """Bind the sockets without listening, so that clients are refused until a worker can serve."""
     with ExitStack() as cleanup:
         try:
             sockets = (
@@ -53,7 +53,7 @@ def _bind_unix(path: Path, cleanup: ExitStack) -> socket.socket:
 def _unlink_unless_replaced(path: Path, made_at: int) -> None:
     """Remove the socket's file, unless a new server took the path while this one drained."""
     with suppress(OSError):
-        if path.stat().st_mtime_ns == made_at:  # inode numbers are used again at once
+        if path.stat().st_mtime_ns == made_at:  # a new file could have the same inode number
             path.unlink()
 
 
@@ -63,7 +63,7 @@ def _bind_tcp(name: str, port: int, cleanup: ExitStack) -> list[socket.socket]:
     sockets: list[socket.socket] = []
     for family, _, _, _, (host, _, *more) in dict.fromkeys(found):
         try:
-            # asyncio turns Nagle's delay off only on sockets that name their protocol.
+            # asyncio sets TCP_NODELAY only on sockets that were created with IPPROTO_TCP.
             listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
             cleanup.enter_context(listener)
             if os.name == "posix":  # on Windows this would let two servers have one port

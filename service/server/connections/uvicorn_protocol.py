@@ -1,8 +1,8 @@
 """uvicorn's HTTP/1.1 protocol, with the limits and deadlines that it lacks.
 
 Every use of uvicorn's internals is in this file. The parser is fed one request at a time, and the
-socket is read in small pieces unless a request has a buffer to fill. So whatever a client sends
-too early stays in the operating system's buffers, and not in ours.
+socket is read in small pieces unless a request has a buffer to fill. So bytes that the app has not
+asked for yet stay in the operating system's buffers, and not in ours.
 """
 
 import asyncio
@@ -73,9 +73,10 @@ class HttpConnection(HttpToolsProtocol):
         self._answering = self._has_whole_request = False
         self._timer: asyncio.TimerHandle | None = None
         self._unparsed = b""
-        self._framing_bytes = 0  # parsed since the last byte of a body
+        self._framing_bytes = 0  # header, chunk-size or trailer bytes since the last body byte
         self._header_bytes = 0
-        self._body_left = 0  # of a body with a Content-Length, which bypasses the parser
+        self._body_left = 0  # what remains of a Content-Length body, which bypasses the parser
+        # The buffer that the app passed to `divert`, how much of it is filled, and when to wake it.
         self._target, self._filled, self._report_at = _NO_TARGET, 0, 0.0
 
     # The socket
@@ -134,7 +135,7 @@ class HttpConnection(HttpToolsProtocol):
             self.flow.resume_reading()
 
     def _parse(self) -> None:
-        """Parse up to the end of the current request. A pipelined one waits for the reply."""
+        """Parse to the end of this request. A pipelined one is parsed only after the reply."""
         self._unset_keepalive_if_required()
         data, start = self._unparsed, 0
         while start < len(data) and not (self.lost or self._has_whole_request):
@@ -202,7 +203,7 @@ class HttpConnection(HttpToolsProtocol):
         if self.parser.should_upgrade() or self._framing_bytes > MAX_HEADER_BYTES:
             return  # `_feed` deals with both
         crowded = len(self.connections) > self._limits.max_connections
-        if crowded and self.parser.get_method() == b"POST":  # probes still get their answer
+        if crowded and self.parser.get_method() == b"POST":  # health probes still get through
             self._refuse(OverloadedError("every connection is busy (LRN_MAX_CONNECTIONS)"))
             return
         self._header_bytes += self._framing_bytes
@@ -244,7 +245,7 @@ class HttpConnection(HttpToolsProtocol):
             self._watch_flush()
         self._count_against_limits()
 
-    # What the app uses, as `Connection` describes it
+    # The app's side: the `Connection` protocol, and `peer_user` for service.web.peers
 
     lost = False
     refused = False
@@ -301,7 +302,7 @@ class HttpConnection(HttpToolsProtocol):
         self._finish_tls_close()
 
     def _finish_tls_close(self) -> None:
-        """End a closing TLS connection once all is sent, as a plain one ends.
+        """Finish closing a TLS connection as soon as everything is sent, as plain TCP would.
 
         The event loop would wait for the client's close_notify, which an idle client never sends.
         Shutting the socket's reading side ends that wait, and unlike `abort` it drops no data.
@@ -311,14 +312,18 @@ class HttpConnection(HttpToolsProtocol):
         if self.transport.get_write_buffer_size():
             self.loop.call_later(_PROGRESS_SECONDS, self._finish_tls_close)
         elif underlying := self.transport.get_extra_info("socket"):
-            with suppress(OSError), underlying.dup() as copy:  # uvloop's own has no `shutdown`
+            with suppress(OSError), underlying.dup() as copy:  # uvloop's socket lacks `shutdown`
                 copy.shutdown(socket.SHUT_RD)
             self._watch_flush()  # encrypted bytes may still wait, in a buffer that we cannot see
 
     # Limits and deadlines
 
     def _count_against_limits(self) -> None:
-        """Report the bytes held. A request under way is left to admission, and never evicted."""
+        """Tell the limits how many bytes this connection holds.
+
+        A request that has fully arrived, or is into a long body, is exempt from eviction, because
+        admission accounts for its memory.
+        """
         if self.lost:
             return
         held = len(self._unparsed) + self._header_bytes + self._framing_bytes
@@ -334,7 +339,7 @@ class HttpConnection(HttpToolsProtocol):
             self._refuse(OverloadedError("the connection was closed to make room for newer ones"))
         self.hang_up()
         self.connections.discard(self)
-        # Free an unfinished header now. Hundreds may be evicted before the loop reports one lost.
+        # Free the parser's partial header now, as many may be evicted before any `connection_lost`.
         self.parser = httptools.HttpRequestParser(self)
 
     def _set_timer(self, seconds: float, action: Callable[[], None]) -> None:
@@ -373,7 +378,7 @@ class HttpConnection(HttpToolsProtocol):
             self.cycle.message_event.set()
 
     def _refuse(self, error: LrnError) -> None:
-        """Answer below the app. Closing at once could reset a client that is still sending."""
+        """Send an error without the app. Close later, or a client still sending could be reset."""
         if self.lost or self.transport.is_closing():
             return
         if not (self._answering and self.cycle.response_started):
@@ -385,7 +390,7 @@ class HttpConnection(HttpToolsProtocol):
         self._set_timer(_LINGER_SECONDS, self.hang_up)
 
     def _write_refusal(self, error: LrnError) -> None:
-        """Write the reply that the app would, from as much of the request as has come."""
+        """Write the error in the app's format, using whatever part of the request has arrived."""
         url, headers = (
             (self.url, self.headers) if self._in_headers or self._answering else (b"", [])
         )
@@ -427,7 +432,7 @@ class _HeadWithBody:
 
 
 def _next_blank_line(data: bytes, start: int) -> int:
-    """The next place where a request's headers or its chunked body can end."""
+    """Return the next offset at which a request's headers or its chunked body could end."""
     if start < 3 and (found := data.find(b"\n", start, 3)) >= 0:
         return found + 1  # the blank line may have begun in the last read
     start = max(0, start - 2)
