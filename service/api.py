@@ -1,4 +1,4 @@
-"""The FastAPI app, and the operator's routes. docs/development.md follows a request from here."""
+"""The FastAPI app, and the /lrn routes. docs/development.md follows a request from here."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -37,8 +37,8 @@ router = APIRouter(
 )
 
 
-# The body's form follows from its Content-Type at every path. The longer paths are there for
-# generated clients, which need one form for each operation.
+# At every path, Content-Type decides how the body is read. The /npy and /binary paths exist for
+# generated clients, which can handle only one body format for each operation.
 @router.post("/lrn/npy", **npy_form(LrnDescriptor, "lrn_npy"))
 @router.post("/lrn/binary", **binary_form(LrnDescriptor, "lrn_binary"))
 @router.post("/lrn", **json_form(LrnDescriptor, "Normalise a tensor"))
@@ -100,7 +100,7 @@ def app_around(engine: Engine) -> FastAPI:
         version=__version__,
         description=_DESCRIPTION,
         servers=[{"url": settings.root_path or "/"}],
-        # With `include_router`, every request would take longer to find its route.
+        # Pass one flat list, because `include_router` would make routing slower.
         routes=[route for each in routers for route in each.routes],
         lifespan=lifespan,
         openapi_url=None,  # this turns off FastAPI's own pages too

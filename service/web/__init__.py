@@ -1,4 +1,4 @@
-"""The parts of the app that know HTTP. `service.api` puts them together.
+"""The HTTP side of the app. `service.api` puts its parts together.
 
 Start with `middleware`, which surrounds every route. `transfer`, `body_reader` and `responses` move
 a request's bytes, and `problems` turns errors into replies. `lrn/` and `v2/` are the two protocols,

@@ -21,7 +21,7 @@ _ENCODINGS = {"gzip": _GZIP, "x-gzip": _GZIP, "deflate": _ZLIB, "identity": None
 
 
 class BodyReader:
-    """Reads a body only when asked. Its constructor refuses what the headers alone rule out."""
+    """Reads a body on demand. The constructor raises if the declared length or encoding is bad."""
 
     def __init__(self, transfer: Transfer) -> None:
         self._transfer, self._limit = transfer, transfer.engine.settings.max_body_bytes
@@ -65,7 +65,7 @@ class BodyReader:
         return self._produced == self.length
 
     async def read(self, most: int) -> memoryview:
-        """The next bytes, or none at the end."""
+        """Return up to `most` bytes. The result is empty only at the end of the body."""
         await self._gather(1)
         piece, self._pending = self._pending[:most], self._pending[most:]
         return piece
@@ -91,7 +91,7 @@ class BodyReader:
         return data
 
     async def short_json(self, what: str) -> Any:
-        """Parse a short body. It counts against the connections' memory, not the budget."""
+        """Parse short JSON. It needs no admission, as `ConnectionLimits` counts its bytes."""
         jsontext.check_size(self.length or 0, what)
         return jsontext.parse_bytes(await self.take(jsontext.MAX_DESCRIPTOR_BYTES + 1), what)
 
@@ -118,7 +118,7 @@ class BodyReader:
         return filled
 
     async def _receive(self) -> bytes:
-        """The next bytes as they came from the client. There may be none."""
+        """Return the next bytes as the client sent them. The result may be empty before the end."""
         transfer = self._transfer
         body: bytes = (await transfer.receive()).get("body", b"")
         self._ended = transfer.upload_finished and not self._inflater
@@ -127,8 +127,8 @@ class BodyReader:
         return body
 
     async def _inflate(self) -> bytes:
-        """The next decompressed bytes. There may be none."""
-        await asyncio.sleep(0)  # a little input may expand for a long time
+        """Return the next decompressed bytes. The result may be empty before the end."""
+        await asyncio.sleep(0)  # let other requests run, since a little input can expand hugely
         inflater, compressed = self._inflater, self._compressed
         while not (compressed or self._transfer.upload_finished):
             compressed = await self._receive()
@@ -136,7 +136,7 @@ class BodyReader:
             if not compressed:
                 self._ended = True
                 return b""
-            if self._format != _GZIP or compressed[0] != 0x1F:  # a further gzip member's start
+            if self._format != _GZIP or compressed[0] != 0x1F:  # 0x1F starts another gzip member
                 raise MalformedRequestError("body: found more bytes after the compressed data")
             inflater = self._inflater = zlib.decompressobj(_GZIP)
         try:

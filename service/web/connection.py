@@ -1,4 +1,4 @@
-"""What the app may ask of a connection under `lrn serve`. Under other servers it does without."""
+"""What `lrn serve` lets the app do with a connection. Other ASGI servers offer none of this."""
 
 from typing import Protocol
 
@@ -8,8 +8,8 @@ SHORT_BODY_BYTES = 64 << 10  # a body up to this long is read before its request
 
 class Connection(Protocol):
     lost: bool
-    refused: bool  # whether the connection has answered and counted the request itself
-    body_bytes: int  # received so far, of this request
+    refused: bool  # whether the connection itself has sent an error, and logged the request
+    body_bytes: int  # how much of this request's body has arrived
 
     @property
     def can_receive(self) -> bool:
@@ -20,13 +20,13 @@ class Connection(Protocol):
         """Whether ASGI's `send` would return at once."""
 
     def unsent_bytes(self) -> int:
-        """Count the bytes that the client has not yet taken, with those in Linux's own buffer."""
+        """Count the bytes that the client has yet to take. On Linux, the kernel's queue counts."""
 
     def divert(self, target: memoryview) -> None:
         """Read the body from the socket straight into `target`. `receive` returns on progress."""
 
     def end_diversion(self) -> int:
-        """Stop that, and return how many bytes went into the target."""
+        """Stop reading into the target, and return how many bytes went into it."""
 
     def hang_up(self) -> None:
-        """Close now, even on a client that does not read."""
+        """Close now, even if the client has not read everything."""

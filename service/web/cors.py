@@ -10,7 +10,7 @@ from service.web.openapi import REPLY_HEADERS
 
 
 class CorsMiddleware(CORSMiddleware):
-    """Leaves a preflight that it does not grant to the app, which refuses it as any request."""
+    """Passes a rejected preflight on to the app, so that its error takes the usual form."""
 
     def __init__(self, app: ASGIApp, origins: Collection[str]) -> None:
         super().__init__(

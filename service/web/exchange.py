@@ -17,7 +17,7 @@ def engine_of(http: Request) -> Engine:
 
 
 class Exchange:
-    """A request for a computation. FastAPI's own parsing would read its body before admission.
+    """A request to compute, with its body unread. FastAPI would read it before admission.
 
     The middleware closes `request` when the reply has been sent. A dependency with `yield` could
     do that too, but would slow small requests down.
@@ -36,7 +36,7 @@ async def allowed_regions(http: Request) -> Regions:
     if not engine.settings.shared_memory:
         raise ForbiddenError("shared memory is off; start the server with --shared-memory")
     headers = transfer_of(http.scope).headers
-    check_origin(http.scope, headers, engine.settings.cors_origins)  # here, * does not count
+    check_origin(http.scope, headers, engine.settings.cors_origins)  # "*" is not enough here
     if engine.settings.api_key is None:
         check_own_user(http.scope)
         check_host(http.scope, headers)

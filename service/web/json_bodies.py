@@ -45,7 +45,7 @@ class TextInput(NamedTuple):
     name: str
     text: TensorText
     tensor: TensorDescriptor
-    shape: Sequence[int]  # how numbers may be nested
+    shape: Sequence[int]  # the shape that nested arrays must have
 
     @property
     def numbers_bytes(self) -> int:
@@ -53,7 +53,7 @@ class TextInput(NamedTuple):
 
     @property
     def buffer_bytes(self) -> int:
-        """The decoded size. It refuses text that is far too short, before memory is taken."""
+        """The decoded size. Raises if the text is far too short, so that no memory is reserved."""
         if self.text.is_string:
             return min(self.tensor.accepted_lengths[-1], len(self.text.text) * 3 // 4)
         if (count := math.prod(self.shape)) > max(self.numbers_bytes, PIECE_BYTES):
@@ -81,13 +81,13 @@ class TextInput(NamedTuple):
             if length + len(piece) <= len(target):
                 target[length : length + len(piece)] = piece
             length += len(piece)
-        binary.offsets({self.name: self.tensor}, length)
+        binary.offsets({self.name: self.tensor}, length)  # this raises if the length is wrong
 
 
 async def admit(
     exchange: Exchange, job: Job, texts: Collection[TextInput], raw_bytes: Sequence[int] = ()
 ) -> None:
-    """Reserve memory for inputs still in text, and for raw ones of the given sizes."""
+    """Reserve memory for the inputs still to be decoded, and for binary inputs of `raw_bytes`."""
     buffers = [each.buffer_bytes for each in texts]
     longest_numbers = max((each.numbers_bytes for each in texts), default=0)
     await exchange.request.admit(job, [*buffers, *raw_bytes], longest_numbers)

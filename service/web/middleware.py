@@ -1,4 +1,4 @@
-"""What surrounds every route: the API key or origin, the request id, errors, metrics and logs."""
+"""Wraps every route: checks the API key or origin, turns errors into replies, and logs each one."""
 
 import asyncio
 import hashlib
@@ -45,7 +45,7 @@ class ServiceMiddleware:
         self._key_digest = key and hashlib.sha256(key.get_secret_value().encode()).digest()
         open_paths = [_HEALTH_PATHS, *(_PUBLIC_PATHS[name] for name in settings.public)]
         self._open_paths = re.compile("|".join(open_paths))
-        # A page that has the key may call from anywhere.
+        # With an API key, origins go unchecked: a web page that knows the key may call anyway.
         self._any_origin = key is not None or "*" in settings.cors_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,7 +80,7 @@ class ServiceMiddleware:
             if isinstance(reason, asyncio.CancelledError) and not self._engine.draining:
                 raise
         finally:
-            # A connection counts the requests that it refuses itself, before their reply begins.
+            # If the connection refused this request before our reply began, it has logged it too.
             if not (connection and connection.refused and transfer.status in (None, _CLIENT_GONE)):
                 self._engine.request_log.record(_outcome(transfer, scope, method, refusal, start))
 
@@ -97,7 +97,7 @@ class ServiceMiddleware:
                 self._engine.fail(error)
             raise
         finally:
-            del scope[TRANSFER_KEY]  # an idle connection keeps its scope, and would keep buffers
+            del scope[TRANSFER_KEY]  # or an idle connection's scope would keep the buffers alive
             transfer.close_request()
 
 
@@ -134,7 +134,7 @@ def _own_path(scope: Scope) -> str:
 
 
 def _as_refusal(error: Exception, scope: Scope, request_id: str) -> tuple[LrnError, dict[str, str]]:
-    """The error to send, with no traceback, and any headers that go with it."""
+    """Return the error to send and its headers. It is a new object, so it holds no traceback."""
     if isinstance(error, LrnError):
         return type(error)(error.detail), {}
     if isinstance(error, HTTPException) and error.status_code == 405:
@@ -150,7 +150,7 @@ def _as_refusal(error: Exception, scope: Scope, request_id: str) -> tuple[LrnErr
 
 
 async def _refuse(transfer: Transfer, scope: Scope, error: LrnError, more: dict[str, str]) -> None:
-    """Send the error. A client that is still sending is read to its end, so it gets no reset."""
+    """Send the error. Then discard the rest of any upload, so that the client gets no TCP reset."""
     headers = transfer.headers
     has_body = b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
     unread = has_body and not transfer.upload_finished

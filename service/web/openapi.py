@@ -75,7 +75,10 @@ def errors(*statuses: int, inference: bool = False) -> dict[int | str, Json]:
 
 
 def model_schemas(models: Iterable[type[BaseModel]]) -> Json:
-    """The models' schemas, with defaults in words: generators make a defaulted field required."""
+    """Return the models' schemas, with each default moved into the field's description.
+
+    Client generators would otherwise treat a field that has a default as required.
+    """
     _, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )
@@ -92,7 +95,7 @@ def document(app: FastAPI, models: Iterable[type[BaseModel]]) -> Json:
     spec = FastAPI.openapi(app)  # `app.openapi` is this function
     for path, operations in spec["paths"].items():
         for operation in operations.values():
-            _complete(operation, path)
+            _add_common_parts(operation, path)
     number = ref("Number")
     code = TEXT | {"enum": [error.code for error in SERVER_ERRORS]}
     spec["components"]["schemas"] |= model_schemas(models) | {
@@ -114,8 +117,8 @@ def document(app: FastAPI, models: Iterable[type[BaseModel]]) -> Json:
     return spec
 
 
-def _complete(operation: Json, path: str) -> None:
-    """Add what every route has: its path's parameters, and the limit on headers."""
+def _add_common_parts(operation: Json, path: str) -> None:
+    """Add the path's parameters, and the 413 that any route gives for oversized headers."""
     for name in reversed(re.findall(r"{(\w+)}", path)):
         described = {"name": name, "in": "path", "required": True, "schema": TEXT}
         operation.setdefault("parameters", []).insert(0, described | _PATH_PARAMETERS[name])

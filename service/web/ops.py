@@ -1,4 +1,4 @@
-"""The routes for operators: health, /info, /metrics and the page at /docs."""
+"""The routes about the service itself: health, /info, /metrics and the page at /docs."""
 
 import asyncio
 from importlib.resources import files
@@ -74,14 +74,14 @@ async def metrics(http: Request) -> Response:
 
 @router.get("/", include_in_schema=False)
 async def root(http: Request) -> Response:
-    """Redirect to the docs. With no prefix set, a relative address still works under any."""
+    """Redirect to the docs. With no root path set, use a relative URL, which suits any prefix."""
     prefix = engine_of(http).settings.root_path
     return RedirectResponse(f"{prefix}/docs" if prefix else "docs")
 
 
 @router.get("/docs", include_in_schema=False)
 async def docs(http: Request) -> Response:
-    """Swagger UI from local files, by relative addresses, so that it works offline and proxied."""
+    """Serve Swagger UI. Local files and relative URLs let it work offline and behind a proxy."""
     script, style, icon = (f"docs/{name}" for name in _DOCS_ASSETS)
     return get_swagger_ui_html(
         openapi_url="openapi.json",

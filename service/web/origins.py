@@ -11,7 +11,7 @@ Headers = Mapping[bytes, bytes]
 
 
 def check_origin(scope: Scope, headers: Headers, allowed: Collection[str]) -> None:
-    """Raise ForbiddenError if a page sent the request, and is neither allowed nor our own."""
+    """Raise ForbiddenError if the request's Origin is neither in `allowed` nor this server."""
     origin = headers.get(b"origin", b"").decode("latin-1")
     if not origin or origin in allowed or headers.get(b"sec-fetch-site") == b"same-origin":
         return
@@ -35,7 +35,7 @@ def check_host(scope: Scope, headers: Headers) -> None:
 
 
 def _could_be_rebound(host: str) -> bool:
-    """Whether this is a DNS name, whose owner can point it at us after their page has loaded."""
+    """Whether this is a DNS name, whose owner could point it at us later (DNS rebinding)."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return name.lower() != "localhost" and _ip_address(name) is None
 

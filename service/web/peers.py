@@ -50,8 +50,8 @@ def user_of_socket(connection: socket.socket) -> int | None:
 
 
 def _user_of_request(scope: Scope) -> int | None:
-    # A proxy's own user says nothing about its caller. Other servers also put the address from
-    # such a header in the scope, so that a caller could name somebody else's connection.
+    # Behind a proxy we would find the proxy's user, not the caller's. Other ASGI servers also copy
+    # these headers' address into the scope, which lets a caller name somebody else's connection.
     if any(name.startswith(_FORWARDING_HEADERS) for name, _ in scope["headers"]):
         return None
     if extension := (scope.get("extensions") or {}).get(CONNECTION_EXTENSION):
@@ -63,14 +63,14 @@ def _user_of_request(scope: Scope) -> int | None:
 
 
 def _user_of_tcp(client: Address, server: Address) -> int | None:
-    """Ask the kernel for the client's end, which takes microseconds however many sockets exist."""
+    """Ask the kernel who owns the client's socket. Netlink finds it without listing all sockets."""
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
             kernel.send(_query(client, server))
             kind, state, user, inode = _ANSWER.unpack_from(kernel.recv(1024, socket.MSG_DONTWAIT))
     except (OSError, ValueError, struct.error):
         return None
-    # With no such connection, the kernel gives an error or whoever listens on the client's port.
+    # With no such connection, the kernel returns an error, or a listener on the client's port.
     # A closed socket has no inode. It can report uid 0, so it must not be trusted.
     if kind != _SOCK_DIAG_BY_FAMILY or state == _TCP_LISTEN or not inode:
         return None
@@ -82,7 +82,7 @@ def _query(client: Address, server: Address) -> bytes:
     ends = struct.pack("!HH16s16s", client[1], server[1], source.packed, target.packed)
     # The kernel itself looks an IPv4-mapped address up as IPv4.
     family = socket.AF_INET if source.version == 4 else socket.AF_INET6
-    interface = client[3] if len(client) > 3 else 0  # of a link-local address
+    interface = client[3] if len(client) > 3 else 0  # the scope id of a link-local IPv6 address
     header = (_QUERY.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST)
     return _QUERY.pack(
         *header, family, socket.IPPROTO_TCP, _ANY_STATE, ends, interface, _ANY_COOKIE
@@ -95,7 +95,7 @@ def _unless_unmapped(user: int) -> int | None:
 
 @cache
 def _unmapped_user() -> int | None:
-    """The id that a user namespace shows for all outside users. It may equal our own id."""
+    """The uid that our user namespace shows for every unmapped user. It may equal our own uid."""
     try:
         if Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]:
             return None

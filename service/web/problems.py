@@ -10,16 +10,16 @@ from service.errors import LrnError
 from service.wire import JSON, PROBLEM
 
 # RFC 9110's names, which Python uses only from 3.13 on.
-_RENAMED = {413: "Content Too Large", 422: "Unprocessable Content"}
+_RFC_9110_TITLES = {413: "Content Too Large", 422: "Unprocessable Content"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
 def title(status: int) -> str:
-    return _RENAMED.get(status) or HTTPStatus(status).phrase
+    return _RFC_9110_TITLES.get(status) or HTTPStatus(status).phrase
 
 
 def is_v2_path(path: str) -> bool:
-    """Whether errors at this path, given without the app's prefix, take the protocol's form."""
+    """Whether this path is under /v2, where errors have their own form. Strip any prefix first."""
     return f"{path}/".startswith("/v2/")
 
 

@@ -16,7 +16,8 @@ from service.wire import JSON, base64_text, numbers
 Piece = bytes | memoryview
 
 _SLICE_BYTES = 1 << 19  # a client at the minimum rate must read one well within the timeout
-# A transport queues less than this. So once it accepts the tail, it has sent all that came before.
+# A reply's last bytes are sent as a copy. The transport buffers less than this, so by the time it
+# accepts that copy, it holds no view of the output's buffer.
 _TAIL_BYTES = 80 << 10
 _MIN_TEXT_PIECE_BYTES = 48 << 10
 _MAX_SHORT_NUMBERS = 1 << 13
@@ -75,7 +76,7 @@ def _headers(exchange: Exchange, media_type: str, length: int | None) -> list[tu
 
 
 class _WholeReply(Response):
-    """A reply short enough to copy. Its request's memory is free before a slow client reads it."""
+    """A short reply. It is copied, so the request's memory is released before the client reads."""
 
     def __init__(self, exchange: Exchange, media_type: str, body: bytes) -> None:
         exchange.request.release()
@@ -89,7 +90,7 @@ async def _on_loop(next_piece: Callable[[], Any]) -> Any:
 
 
 class _StreamedReply(Response):
-    """A reply in pieces. Starlette's own would take a thread for each piece, and a task too."""
+    """A reply in pieces. StreamingResponse would use a thread for each piece, and an extra task."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""ASGI's `receive` and `send` for one request, with deadlines, byte counts and its id."""
+"""Wraps ASGI's `receive` and `send` to enforce deadlines, count bytes and add the request id."""
 
 import asyncio
 import time
@@ -32,7 +32,7 @@ class Pace:
         self._timer: asyncio.TimerHandle | None = None
 
     async def wait(self, step: Awaitable[T], backlog: Callable[[], int] | None = None) -> T:
-        """Await the client. While `backlog` keeps changing, it is reading and has not stalled."""
+        """Await `step` under the deadlines. A change in `backlog` (bytes unsent) is progress."""
         # The client has earned this many seconds, by being faster than the minimum rate.
         credit = self.moved / self.bytes_per_second - self.waited
         start, loop = time.perf_counter(), asyncio.get_running_loop()
@@ -56,11 +56,11 @@ class Pace:
 
 
 class Transfer:
-    """One request as the middleware and the body's reader see it."""
+    """One request's headers, and the progress of its upload and its reply."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, engine: Engine) -> None:
         self._receive, self._send, self.engine, settings = receive, send, engine, engine.settings
-        # Starlette's Headers searches the whole list at each look-up. The first of a name wins.
+        # A dict is faster than Starlette's Headers. Reversing keeps the first of repeated names.
         self.header_list: list[tuple[bytes, bytes]] = scope["headers"]
         self.headers = dict(reversed(self.header_list))
         self.request_id = engine.request_log.request_id(self.headers)
@@ -70,7 +70,7 @@ class Transfer:
         self.download = Pace(settings.download_timeout_seconds, settings.min_bytes_per_second)
         self.upload_started = self.upload_finished = False
         self.request: LrnRequest | None = None  # set by a route that computes
-        self.backend: str | None = None  # the one that computed, once the request is closed
+        self.backend: str | None = None  # the back end's name, once the request is closed
         self.status: int | None = None  # once the reply has begun
 
     def close_request(self) -> None:
@@ -111,7 +111,7 @@ class Transfer:
             self.status = message["status"]
             message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
         elif not connection and "body" in message:
-            message["body"] = bytes(message["body"])  # only our own server also accepts views
+            message["body"] = bytes(message["body"])  # other ASGI servers accept no memoryview
         try:
             if connection and connection.can_send:
                 await self._send(message)

@@ -1,4 +1,4 @@
-"""The forms of POST /lrn and /lrn/grad. Each is admitted, reads, computes and replies."""
+"""Serves POST /lrn and /lrn/grad in each of the body's three forms: JSON, binary and .npy."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -39,7 +39,7 @@ _NUMBERS_AS_TEXT = re.compile(rb"[\[\s]*-?[\d.]+(e[-+]?\d+)?[\],;\s][-+.,;\de\[\
 async def operate(exchange: Exchange, kind: type[Descriptor]) -> Response:
     """Answer a request in whichever form it has."""
     declared = _media_type(exchange.headers)
-    form = declared if declared in _FORMS else await _recognise(exchange, declared)
+    form = declared if declared in _FORMS else await _detect_form(exchange, declared)
     # Parameters in a place that the form does not read would otherwise be silently ignored.
     if form != NPY and exchange.http.scope["query_string"]:
         names = map(folded, exchange.http.query_params)
@@ -63,8 +63,8 @@ def _media_type(headers: Mapping[bytes, bytes]) -> str:
     return headers.get(b"content-type", b"").partition(b";")[0].strip().lower().decode("latin-1")
 
 
-async def _recognise(exchange: Exchange, declared: str) -> str:
-    """The form of a request whose Content-Type names none."""
+async def _detect_form(exchange: Exchange, declared: str) -> str:
+    """Work out the form from the headers and first bytes, when Content-Type does not name one."""
     if declared in _UNDECLARED:
         if b"lrn-descriptor" in exchange.headers:
             if declared == "text/plain":  # fetch sends this type only for a string
@@ -108,7 +108,7 @@ async def _binary(exchange: Exchange, kind: type[Descriptor]) -> Response:
     if await body.peek(1):
         raise binary.wrong_length(tensors, "more")
     starts = zip(tensors.items(), binary.offsets(tensors, length), strict=True)
-    # curl sends one Content-Type for both text and bytes, and text may have the right length.
+    # curl uses one default Content-Type for text and bytes, and text may have the right length.
     is_text = _NUMBERS_AS_TEXT.fullmatch(memory.data, 0, min(length, 256))
     if is_text and _media_type(exchange.headers) != BINARY:
         raise _text_as_binary("numbers as text")
@@ -125,7 +125,7 @@ async def _npy(exchange: Exchange, kind: type[Descriptor]) -> Response:
         length = npy.header_length(name, await body.peek(npy.PREFIX_BYTES))
         headers.append(header := npy.parse_header(name, await body.take(length), scalars.layout))
         check_alike(name, header, headers[0])
-        # Until the second file's header comes, it is taken to be in the first one's order.
+        # Until the second file's header arrives, assume that it has the first file's memory order.
         fortran = [headers[0].fortran_order, header.fortran_order][: len(names)]
         descriptor = scalars.descriptor(kind, data_type_of(header.dtype), header.shape, fortran)
         job = request.engine.job(descriptor)
@@ -193,7 +193,7 @@ def _fields(document: Any, required: tuple[str, ...], optional: str) -> dict[str
 
 
 def _packed(descriptor: Descriptor, shared: Collection[str]) -> Descriptor:
-    """The descriptor with no strides but on shared tensors: numbers are in N, C, H, W order."""
+    """Drop the strides of all but shared tensors, since JSON numbers come in N, C, H, W order."""
     first, tensors = descriptor.input_tensor, descriptor.operands.items()
     if all(tensor.strides is None and tensor.length == first.packed_bytes for _, tensor in tensors):
         return descriptor

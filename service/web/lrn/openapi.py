@@ -1,6 +1,6 @@
 """The OpenAPI text of the /lrn routes, which FastAPI cannot infer as they read their own bodies.
 
-A client generator gives an operation one type of reply. So each operation here has one form.
+Client generators allow only one type of reply for each operation, so each form gets its own path.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""An inference request of the Open Inference Protocol, with Triton's extensions."""
+"""Serves an inference request of the Open Inference Protocol, with Triton's extensions."""
 
 import re
 from typing import Any
@@ -71,7 +71,7 @@ async def infer(exchange: Exchange, kind: type[Descriptor], reply: dict[str, Any
 
 
 def _check_query(http: Request) -> None:
-    """Refuse the operator's parameters in the query. Clients and proxies add other names."""
+    """Refuse LRN's parameters in the query. Allow other names, which clients and proxies add."""
     for name in http.query_params:
         if folded(name) in _OPERATOR_NAMES:
             raise InvalidDescriptorError(
@@ -100,7 +100,7 @@ async def _json_length(exchange: Exchange) -> int | None:
 
 
 def _parameters(request: InferRequest, http: Request) -> dict[str, Any]:
-    """Merge the request's parameters with LRN-Descriptor's, the only ones perf_analyzer sends."""
+    """Merge the body's parameters with LRN-Descriptor's. perf_analyzer sends only the header."""
     given = {
         name: value
         for name, value in (request.parameters or {}).items()

@@ -32,7 +32,7 @@ for probe in (ops.live, ops.ready):
 def _model_route(
     method: str, suffix: str, responses: Any = None, **extra: Any
 ) -> Callable[[Any], None]:
-    """Add a route twice, as the protocol has it: with a version, and without."""
+    """Add a model's route both with a version and without, as the protocol requires."""
 
     def add(endpoint: Callable[..., Any]) -> None:
         for path, operation_id in _MODEL_PATHS.items():
@@ -88,7 +88,7 @@ async def infer(http: Request) -> Response:
     return await bodies.infer(Exchange(http), kind, reply)
 
 
-@router.get("/", include_in_schema=False)  # as the protocol's own OpenAPI file has it
+@router.get("/", include_in_schema=False)  # the protocol's own OpenAPI file has this slash
 @router.get("", responses=errors(401, inference=True))
 async def server_metadata(http: Request) -> Json:
     shared = region_routes.EXTENSIONS if engine_of(http).settings.shared_memory else ()
