@@ -1,4 +1,4 @@
-"""Admission by bytes: a request runs only while it holds a reservation for all its memory.
+"""Admission control: a request runs only while it holds a reservation for all its memory.
 
 A request never waits while it holds a reservation, so requests cannot deadlock. Everything here
 runs on the event loop.
@@ -54,7 +54,7 @@ class Admission:
         return sum(map(len, self._queues))
 
     def lane_for(self, size: int, uploaded: bool) -> Lane:
-        """The lane for a request of `size` bytes. Raises if it could never fit."""
+        """Return the lane for a request of `size` bytes, or raise if it could never fit."""
         if size > self.largest:
             raise LimitExceededError(
                 f"the request needs {size} bytes of memory, and one may have {self.largest} "
@@ -124,7 +124,7 @@ class Admission:
 
 
 class Reservation:
-    """One request's part of the budget. It starts empty, and keeps its place in the queue."""
+    """One request's part of the budget. It starts empty, and always queues by its arrival time."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
@@ -136,7 +136,7 @@ class Reservation:
         return self._admission.try_resize(self, size, self._admission.lane_for(size, uploaded))
 
     async def wait_for(self, size: int, uploaded: bool = False) -> None:
-        """Give up what is held, and queue for `size`. A request's waits share one timeout."""
+        """Release what is held, and queue for `size`. One timeout covers all a request's waits."""
         self.release()
         if self.try_resize(size, uploaded):
             return

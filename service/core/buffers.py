@@ -1,4 +1,4 @@
-"""Reuse of large buffers, since fresh pages cost more than the operator does.
+"""A pool of large buffers. Faulting in fresh pages takes longer than computing LRN on them.
 
 A block returns to the pool only when the last view of it has died. The event loop keeps a view of
 whatever it has not sent yet, so no reply can be overwritten by another request.
@@ -33,7 +33,7 @@ def capacity(size: int) -> int:
 
 
 def pageable(size: int) -> Any:
-    """Map memory from the system. Unlike malloc's, it goes back to the system when dropped."""
+    """Allocate unpinned memory with mmap, which unlike malloc gives it back once it is freed."""
     if not hasattr(mmap, "MAP_PRIVATE"):
         return mmap.mmap(-1, size)
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -64,7 +64,7 @@ class BufferPool:
 
     def __init__(self, run_later: Callable[[Callable[[], None]], None]) -> None:
         self._run_later = run_later
-        # Finalizers run on any thread, even within this class's methods, so they take no lock.
+        # A finalizer may run while its thread holds our lock, so it appends here without locking.
         self._returned: deque[_Idle] = deque()
         self._idle: list[_Idle] = []
         self._trimmed: deque[_Idle] = deque()
@@ -73,7 +73,7 @@ class BufferPool:
     @property
     def idle_bytes(self) -> int:
         with self._lock:
-            return sum(each.size for each in self._collected())
+            return sum(each.size for each in self._gather_idle())
 
     def reuse(self, size: int, allocator: Allocator) -> Array | None:
         """Return a buffer with arbitrary contents, or None if a large one must be allocated."""
@@ -81,24 +81,24 @@ class BufferPool:
             return np.empty(size, np.uint8)
         wanted = (capacity(size), allocator)
         with self._lock:
-            idle = self._collected()
+            idle = self._gather_idle()
             # The latest block may still be in the processor's cache.
             at = next((at for at in reversed(range(len(idle))) if idle[at][:2] == wanted), None)
             return None if at is None else self._lend(idle.pop(at).block, size, allocator)
 
     def take(self, size: int, allocator: Allocator) -> Array:
-        """Like `reuse`, but it allocates if it must. That can block, so keep it off the loop."""
+        """Reuse a buffer or allocate one. Allocating can block, so call this off the event loop."""
         if (reused := self.reuse(size, allocator)) is not None:
             return reused
         self._free_trimmed()  # or the old blocks and the new one together could exceed the budget
         return self._lend(allocator(capacity(size)), size, allocator)
 
     def trim(self, keep_bytes: float, max_age: float = math.inf) -> None:
-        """Drop the oldest idle blocks."""
+        """Drop idle blocks, oldest first, until the rest are within both limits."""
         if not (self._idle or self._returned):
             return
         with self._lock:
-            idle = self._collected()
+            idle = self._gather_idle()
             excess = sum(each.size for each in idle) - keep_bytes
             oldest = time.monotonic() - max_age
             while idle and (excess > 0 or idle[0].since < oldest):
@@ -112,7 +112,7 @@ class BufferPool:
             while self._trimmed:
                 self._trimmed.popleft()
 
-    def _collected(self) -> list[_Idle]:
+    def _gather_idle(self) -> list[_Idle]:
         while self._returned:
             self._idle.append(self._returned.popleft())
         return self._idle

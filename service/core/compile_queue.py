@@ -1,4 +1,4 @@
-"""Compiles the server's kernels without holding up requests, and the common ones ahead of them."""
+"""Compiles kernels on threads, so that other requests go on. Common ones are compiled early."""
 
 import logging
 import threading
@@ -20,7 +20,7 @@ _logger = logging.getLogger("lrn")
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
-    """A bar that leaves the process as it was.
+    """A progress bar with no side effects on the process.
 
     A plain tqdm starts a thread that never ends, and its lock sets multiprocessing's start method.
     """
@@ -54,14 +54,14 @@ class CompileQueue:
             backend.compile(plan, background)
 
     def choose_warm(self, name: str, candidates: Iterable[str]) -> registry.Choice:
-        """Choose a back end, compile its FLOAT32 forward kernels, and log those passed over."""
-        choice = registry.choose(name, candidates, self._compile_first)
+        """Choose a back end and compile its FLOAT32 forward kernels. Log any that cannot run."""
+        choice = registry.choose(name, candidates, self._compile_float32_forward)
         for passed, reason in choice.passed_over.items():
             level = logging.INFO if registry.lacks_device(passed) else logging.WARNING
             _logger.log(level, "passed over the %s back end: %s", passed, reason)
         return choice
 
-    def _compile_first(self, backend: Backend) -> None:
+    def _compile_float32_forward(self, backend: Backend) -> None:
         plans = [plan for plan in _plans(DataType.FLOAT32, False) if not backend.is_warm(plan)]
         futures = {self.submit(backend, plan) for plan in plans}
         finished = as_completed(futures)
@@ -72,14 +72,14 @@ class CompileQueue:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-def later_plans() -> Iterator[Plan]:
-    """What is compiled once the server is ready: FLOAT16 and the gradients."""
+def common_plans() -> Iterator[Plan]:
+    """Yield all common plans. FLOAT16 and the gradients are compiled once the server is ready."""
     for gradient, data_type in product((False, True), DIRECTML_TYPES):
         yield from _plans(data_type, gradient)
 
 
 def _plans(data_type: DataType, gradient: bool) -> Iterator[Plan]:
-    """Sizes 3 and 5, across and within channels, in both layouts, on odd and even planes."""
+    """Yield plans for LocalSize 3 and 5, in both modes and layouts, on odd and even image sizes."""
     for side, size, across, order in product(
         (12, 7, 13, 27, 55), (3, 5), (True, False), ((0, 1, 2, 3), (0, 2, 3, 1))
     ):

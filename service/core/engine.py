@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from service.core.admission import Admission
 from service.core.buffers import BufferPool
-from service.core.compile_queue import CompileQueue, later_plans
+from service.core.compile_queue import CompileQueue, common_plans
 from service.core.jobs import Job, make_job
 from service.core.metrics import Metrics
 from service.core.regions import Region, Regions, SharedTensor
@@ -36,7 +36,7 @@ _Chores = SimpleQueue[Callable[[], object] | None]
 
 # Under `auto`, smaller tensors stay on the CPU, because the trip to the GPU would take longer.
 MIN_GPU_ELEMENTS, MIN_SHARED_GPU_ELEMENTS = 200_000, 1_000_000
-# Work is sorted by these sizes into thread pools, so that short work never waits behind long work.
+# Each size class has its own thread pool, so that short work never waits behind long work.
 _POOL_BYTES = (256 << 10, 16 << 20, math.inf)
 _IDLE_BUFFER_SECONDS = 10
 _CHECK_SECONDS = 1
@@ -68,7 +68,7 @@ class Engine:
         self._reset()
 
     def _reset(self) -> None:
-        """Create the parts that a stop destroys. A forked child needs its own as well."""
+        """Create the parts that must be replaced after `close`, and in a forked child."""
         settings, workers = self.settings, self.workers
         self._pid, self._started = os.getpid(), False
         self._chores: _Chores = SimpleQueue()
@@ -84,14 +84,14 @@ class Engine:
         self.request_log = RequestLog(self.metrics, settings.access_log)
         self.compiler = CompileQueue(workers)
         threads = min(max(usable_cores() // workers.size, 2), 8)
-        # More threads for work that holds the GIL would only take turns from the event loop.
+        # Work that holds the GIL gets one thread. More would only take time from the event loop.
         self._pools = {
             (index, holds_gil): ThreadPoolExecutor(1 if holds_gil else threads, "lrn")
             for index, holds_gil in product(range(len(_POOL_BYTES)), (False, True))
         }
 
     def warm_up(self) -> None:
-        """Choose the back end and compile its common kernels. It blocks for seconds."""
+        """Choose the back end, and block until its first kernels are compiled."""
         name = self.settings.backend
         backend, self.passed_over = self.compiler.choose_warm(name, registry.BACKENDS)
         if limit := backend.limit_memory(self.settings.gpu_memory_bytes):
@@ -120,7 +120,7 @@ class Engine:
         if not (self._started or self.failure):
             self._started = True
             _start_thread(self._housekeeping, self._chores)
-            if not self._compiling_ahead.is_alive():  # it may outlast an earlier stop
+            if not self._compiling_ahead.is_alive():  # it may still run from before a `close`
                 self._compiling_ahead = _start_thread(self._compile_ahead)
 
     def close(self) -> None:
@@ -177,7 +177,7 @@ class Engine:
             self.warm_up()
         if self.small_backend is not self.backend:
             self.small_backend = self.compiler.choose_warm("auto", registry.CPU_BACKENDS).backend
-        for plan, backend in product(later_plans(), {self.backend, self.small_backend}):
+        for plan, backend in product(common_plans(), {self.backend, self.small_backend}):
             if self._started and not backend.is_warm(plan):
                 with suppress(Exception):  # a request that needs this kernel will report it
                     self.compiler.compile(backend, plan, background=True)
@@ -192,7 +192,7 @@ class Engine:
                 if (left := due - time.monotonic()) <= 0:
                     due = time.monotonic() + _CHECK_SECONDS
                     self.buffers.trim(math.inf, _IDLE_BUFFER_SECONDS)
-                    self.backend.check_health()  # a GPU may fail while no request reaches it
+                    self.backend.check_health()  # a GPU can fail while it is idle
                     self.regions.remove_abandoned()
                 elif chore := chores.get(timeout=left):
                     chore()

@@ -1,4 +1,4 @@
-"""A job is a descriptor that is within the limits, with the back end that will run it."""
+"""A job is a descriptor that has passed the size limit, with the back end and plan to run it."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -20,14 +20,14 @@ class Job(NamedTuple):
     plan: Plan
     allocator: Allocator  # for the buffers of the operands that are not shared
     scratch_bytes: int
-    tensor_bytes: int  # of the largest tensor; the time to compute is linear in it
+    tensor_bytes: int  # the largest tensor's size, which predicts the time to compute
     shared: Mapping[str, SharedTensor] = {}  # the operands that lie in shared memory, by name
     shared_output: SharedTensor | None = None
     overlapping: Sequence[str] = ()  # the inputs that the output would overwrite
-    gpu_operands: int = 0  # how many lie in CUDA regions
+    gpu_operands: int = 0  # how many operands lie in CUDA regions
 
     def run(self, inputs: Mapping[str, Array], out: Array) -> None:
-        """Compute into `out`. `inputs` holds those that are not shared."""
+        """Compute into `out`. `inputs` holds only the inputs that are not in shared memory."""
         descriptor, backend = self.descriptor, self.backend
         with backend.own_stream() if self.gpu_operands else nullcontext():
             arrays = []
@@ -35,7 +35,7 @@ class Job(NamedTuple):
                 array = inputs[name] if name in inputs else self.shared[name].array
                 arrays.append(array.copy("K") if name in self.overlapping else array)
             in_one_place = self.gpu_operands in (0, len(descriptor.operands))
-            # Beta 0 needs no kernel.
+            # If Beta is 0, `compute` copies the input instead of running a kernel.
             if in_one_place and self.plan.beta and all(map(is_dense, (*arrays, out))):
                 backend.run(self.plan, arrays, out)
             else:
@@ -50,16 +50,16 @@ def make_job(
 ) -> Job:
     """Plan a descriptor's work on a back end, or raise if a tensor is past the limit."""
     if not shared:
-        return _planned(descriptor, backend, max_tensor_bytes, ())
+        return _cached_job(descriptor, backend, max_tensor_bytes, ())
     itemsize = descriptor.output.dtype.itemsize
     unaligned = tuple(name for name, it in shared.items() if it.span.start % itemsize)
-    job = _planned(descriptor, backend, max_tensor_bytes, unaligned)
+    job = _cached_job(descriptor, backend, max_tensor_bytes, unaligned)
     output = shared.get(descriptor.output_name())
     overlapping = [
         name for name, it in shared.items() if output and it is not output and it.overlaps(output)
     ]
     on_gpu = [name for name, it in shared.items() if it.region.on_gpu]
-    if on_gpu:  # the GPU repacks its own operands, and those on the host are packed whole
+    if on_gpu:  # only strided host operands need host scratch, and each needs a whole copy
         on_host = [name for name in descriptor.operands if name not in on_gpu]
         operands = [
             descriptor.operands[name].shape_only_array(name not in unaligned) for name in on_host
@@ -77,7 +77,7 @@ def make_job(
 
 
 @lru_cache(maxsize=256)
-def _planned(
+def _cached_job(
     descriptor: Descriptor, backend: Backend, max_tensor_bytes: int, unaligned: tuple[str, ...]
 ) -> Job:
     """Plan the job without its shared operands, because the cache must not keep them alive."""

@@ -1,4 +1,4 @@
-"""Log lines as text or JSON, one line to a record, and the first lines of a start."""
+"""Sets up logging as text or JSON, and logs the start-up messages."""
 
 import json
 import logging

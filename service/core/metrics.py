@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
     method: str | None
     route: str  # a route's template or "other", never the caller's own text
     status: int
-    code: str | None = None  # the error's, if the request was refused
+    code: str | None = None  # the error code, if the request was refused
     backend: str | None = None
     received_bytes: int = 0
     sent_bytes: int = 0
@@ -38,10 +38,10 @@ class _Histogram:
 
 
 class Metrics:
-    """What one worker counts. Gauges are read only when asked for, and cost a request nothing.
+    """One worker's counters and histograms. `metrics_page` reads the gauges at each scrape.
 
-    Only the event loop counts, so plain numbers are enough. prometheus_client's own counters would
-    each take a lock, which slows a small request.
+    Only the event loop updates them, so plain numbers are enough. prometheus_client's own counters
+    would each take a lock, which slows a small request.
     """
 
     def __init__(self) -> None:

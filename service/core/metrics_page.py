@@ -12,7 +12,7 @@ from service.version import __version__
 
 
 def worker_metrics(engine: Engine) -> list[Metric]:
-    """Return the metrics that add up over workers."""
+    """Return those of this worker's metrics that can be summed with other workers'."""
     admission = engine.admission
     gauges = (
         ("lrn_budget_bytes", "The memory budget", admission.budget),

@@ -1,6 +1,6 @@
 """Shared memory that callers register by name, so that kernels can read and write it in place.
 
-A request keeps its regions alive, so unregistering one takes effect only after that request.
+A request keeps its regions alive, so an unregistered region stays mapped until its requests end.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ _POLL_SECONDS = 0.005
 
 
 class Region:
-    """`size` bytes from `start` of an object: a file in /dev/shm, or an allocation on the GPU."""
+    """A range of bytes in a file in /dev/shm, or in an allocation on the GPU."""
 
     on_gpu: bool
     made_by_sdk = False  # if so, the client holds a lock on the file while it lives
@@ -79,9 +79,7 @@ class SystemRegion(Region):
             super().__init__((found.st_dev, found.st_ino), offset, size, status)
             self.memory = memoryview(self._mapping)[-size:]
             self.made_by_sdk = file_name.startswith(shared_files.PREFIX)
-            if (
-                self.made_by_sdk
-            ):  # keep the file open, to see later whether its client still locks it
+            if self.made_by_sdk:  # keep the file open, to see later if its client still locks it
                 shared_files.mark_served(self._file)
                 self.cleanup.push(opened.pop_all())
 
@@ -147,11 +145,11 @@ class Reference(NamedTuple):
 
 class SharedTensor(NamedTuple):
     region: Region
-    span: range  # its bytes, counted within the region's object
+    span: range  # its byte offsets within the whole file or GPU allocation
     array: Array
 
     def overlaps(self, other: "SharedTensor") -> bool:
-        """Whether the two share bytes. NumPy cannot tell if these are mapped at two addresses."""
+        """Whether the two share bytes. NumPy would miss this in a file that is mapped twice."""
         touching = self.span.start < other.span.stop and other.span.start < self.span.stop
         return touching and self.region.identity == other.region.identity
 
@@ -185,13 +183,13 @@ class Regions:
         return self._backend
 
     def register(self, name: str, size: int, open_region: Callable[[], Region]) -> None:
-        """Open and add a region. That takes milliseconds, so keep it off the event loop."""
+        """Open and add a region. Opening blocks, so call this off the event loop."""
         with self._registering:
             if name in self._by_name:
                 raise ConflictError(f"region {safe_repr(name)} is registered already")
-            if self._lack_of_room(size):
+            if self._why_no_room(size):
                 self._drop_abandoned()
-            if reason := self._lack_of_room(size):
+            if reason := self._why_no_room(size):
                 raise LimitExceededError(reason)
             region = open_region()
             # Letting go of GPU or pinned memory waits for the GPU, so another thread does it.
@@ -203,14 +201,14 @@ class Regions:
             self._by_name[name] = region
 
     def unregister(self, on_gpu: bool, name: str | None) -> None:
-        """Remove a region, or without a name all regions of that kind."""
+        """Remove the named region, or all regions of that kind if `name` is None."""
         for each in self._named(on_gpu, name):
             self._by_name.pop(each, None)
 
     async def wait_until_unused(self, name: str | None) -> None:
-        """Wait for the requests that still use an unregistered region of the SDK's.
+        """Wait until no request uses an SDK region that has been unregistered.
 
-        That is how the SDK makes sure that a request whose reply it has lost has stopped writing.
+        If the SDK loses a reply, it relies on this to know that the server has stopped writing.
         """
         earlier = [
             used
@@ -221,7 +219,7 @@ class Regions:
             await asyncio.sleep(_POLL_SECONDS)
 
     def remove_abandoned(self) -> None:
-        """End the SDK's regions that nobody holds any more, and remove the files that are left."""
+        """Unregister the SDK regions that no client holds any more, and delete leftover files."""
         if self._settings.shared_memory:
             self._drop_abandoned()
             shared_files.remove_abandoned()
@@ -231,12 +229,12 @@ class Regions:
             if region.is_abandoned():
                 self._by_name.pop(name, None)
 
-    def _lack_of_room(self, size: int) -> str | None:
+    def _why_no_room(self, size: int) -> str | None:
         """The reason why one more region does not fit, if there is one."""
         regions = self._all()
         if len(regions) >= MAX_REGIONS:
             return f"{MAX_REGIONS} regions are registered, the most allowed"
-        # A mapping holds one open file, and the SDK's lock is watched through a second.
+        # Each mapping uses one file descriptor. An SDK region uses a second, to check its lock.
         if sum(1 + each.made_by_sdk for each in regions) >= file_limit() * 3 // 8:
             return f"{len(regions)} regions are registered; raise the limit on open files for more"
         free = self._settings.shared_memory_bytes - sum(each.size for each in regions)

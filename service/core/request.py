@@ -1,6 +1,6 @@
 """One request's life: reserve memory, take buffers, compute, release.
 
-What a request costs is worked out here and nowhere else.
+This is the only place that works out how much memory a request reserves.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ class BodySource(Protocol):
         """The time spent waiting for the client."""
 
     async def read(self, most: int) -> memoryview:
-        """The next bytes, or none at the end."""
+        """Return up to `most` bytes. The result is empty only at the end of the body."""
 
     async def take(self, size: int) -> bytes:
         """The next `size` bytes, or all that is left."""
@@ -68,7 +68,7 @@ class LrnRequest:
         self._has_tensors = False
         self._compute_seconds = 0.0
         self._computed_at: float | None = None
-        self.backend: str | None = None  # its name, once it has computed the result
+        self.backend: str | None = None  # the back end's name, once the result is computed
 
     def close(self) -> None:
         self.release()
@@ -85,7 +85,7 @@ class LrnRequest:
         self._reservation.release()
 
     async def read_json(self, length: int | None) -> memoryview:
-        """Read `length` bytes of JSON, or all the body. Long JSON must first be admitted."""
+        """Read `length` bytes of JSON, or the whole body if None. Long JSON waits for admission."""
         if length is None:
             self._text = await self._read_to_end()
             text = memoryview(self._text)
@@ -102,7 +102,7 @@ class LrnRequest:
         return await self.run(lambda: envelope.as_utf8(text, converted), len(text))
 
     async def _read_to_end(self) -> Array:
-        """Read a body of unknown length. If its reservation cannot grow, it waits on disk."""
+        """Read a body of unknown length. Spool it to disk if the reservation cannot grow."""
         async with SpoolFile(self.engine.spool) as file:
             while piece := await self._body.read(PIECE_BYTES):
                 cost = _with_overhead(_JSON_EXPANSION * capacity(file.size + len(piece)))
@@ -130,7 +130,7 @@ class LrnRequest:
         await self._reserve(buffers + parsing, shared + job.scratch_bytes)
 
     async def _reserve(self, size: float, extra: int = 0) -> None:
-        """Resize the reservation. A request that must wait for that first gives its memory up."""
+        """Resize the reservation. Before waiting for memory, move any long JSON text to disk."""
         cost, reservation = _with_overhead(size) + extra, self._reservation
         uploaded = cost <= self.engine.admission.largest_quick and await self._body.read_ahead()
         if reservation.try_resize(cost, uploaded):
@@ -167,7 +167,7 @@ class LrnRequest:
         out = shared.array if shared else tensor.view(memory)
         if not backend.is_warm(job.plan):
             await self._compile(job)
-        # Even the smallest launch may wait for the GPU, which the event loop must never do.
+        # Even a tiny job may wait for the GPU, so inflate its size to keep it off the event loop.
         size = job.tensor_bytes + (_MAX_INLINE_BYTES if backend.on_gpu else 0)
         await self.run(partial(job.run, inputs, out), size)
         self.backend, self._computed_at = backend.name, time.perf_counter()
@@ -180,7 +180,7 @@ class LrnRequest:
         self._compute_seconds += time.perf_counter() - start
 
     async def run(self, work: Callable[[], T], size: int, holds_gil: bool = False) -> T:
-        """Do work on about `size` bytes, unless the client has left before it can start."""
+        """Run `work`, on a thread unless `size` bytes is small. Raise if the client has left."""
         start = time.perf_counter()
         try:
             if size <= _MAX_INLINE_BYTES:

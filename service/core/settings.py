@@ -1,4 +1,4 @@
-"""The server's settings. Each is also an LRN_* variable and, unless secret, a flag."""
+"""The server's settings. Each has an LRN_* variable, and all but the secrets have a flag too."""
 
 import os
 import re
@@ -40,20 +40,20 @@ def _comma_separated(value: Any) -> Any:
 
 
 def _origin(text: str) -> str:
-    """An origin as browsers send it, with no final slash and no default port."""
+    """Write an origin as browsers send it, with no final slash and no default port."""
     if text != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+/?", text):
         raise ValueError("expected *, or origins such as https://app.example:8443, with no path")
     default_port = ":443" if text.startswith("https:") else ":80"
     return text.removesuffix("/").removesuffix(default_port)
 
 
-def _named(path: Path) -> Path:
-    if not path.name:  # pathlib reads an empty text as the current folder
+def _file_path(path: Path) -> Path:
+    if not path.name:  # pathlib reads an empty string as the current folder
         raise ValueError("expected the path of a file")
     return path
 
 
-def _prefix(text: str) -> str:
+def _root_path(text: str) -> str:
     if not re.fullmatch(r"(/[\w.~%-]+)*/?", text, re.ASCII):
         raise ValueError("expected a path such as /lrn")
     return text.removesuffix("/")
@@ -85,7 +85,7 @@ class Settings(BaseSettings):
     """address to listen on"""
     port: int = Field(default=8000, ge=0, le=65535)
     """port to listen on"""
-    uds: Annotated[Path, AfterValidator(_named)] | None = None
+    uds: Annotated[Path, AfterValidator(_file_path)] | None = None
     """Unix socket to listen on instead"""
     workers: int = Field(default=1, ge=1, le=256)
     """processes, which share out the memory budgets"""
@@ -97,7 +97,7 @@ class Settings(BaseSettings):
     """key that every route but health asks for"""
     public: Annotated[tuple[Literal["docs", "metrics"], ...], NoDecode, _listed] = ()
     """what stays open beside a key: docs, metrics or docs,metrics"""
-    root_path: Annotated[str, AfterValidator(_prefix)] = ""
+    root_path: Annotated[str, AfterValidator(_root_path)] = ""
     """prefix that a proxy strips, such as /lrn"""
     cors_origins: Annotated[tuple[Origin, ...], NoDecode, _listed] = ()
     """origins whose pages may call, with commas between them"""

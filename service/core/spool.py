@@ -10,7 +10,7 @@ from service.errors import OverloadedError
 
 
 class Spool:
-    """The bytes in all of a worker's temporary files, and their limit."""
+    """Counts the bytes in all of a worker's temporary files against their limit."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.used = limit, 0

@@ -1,4 +1,4 @@
-"""State that a server's worker processes share. The parent keeps it, and they ask by a pipe.
+"""State that a server's workers share. The parent process keeps it, and they query it over a pipe.
 
 No file is involved, so a temporary folder that is cleaned or full cannot disturb them.
 """
@@ -19,7 +19,7 @@ _LOCK_RETRY_SECONDS = 0.05
 
 
 class WorkerGroup:
-    """A worker's view of all workers. supervisor.py answers, unless the server is one process."""
+    """A worker's proxy for service.server.supervisor. A lone process has none, and asks nobody."""
 
     def __init__(self, size: int = 1, parent: Connection | None = None) -> None:
         self.size, self._parent = size, parent
@@ -31,7 +31,7 @@ class WorkerGroup:
         self._ask("mark_warm")
 
     def all_warm(self) -> bool:
-        """Whether all workers have warmed up once. A replacement warms up before it serves."""
+        """Whether all workers have warmed up. It stays true, as replacements warm up first."""
         self._all_warm = self._all_warm or self._ask("all_warm")
         return self._all_warm
 
