@@ -47,7 +47,7 @@ def decode(name: str, text: memoryview) -> Iterator[bytes]:
 
 
 def _unescape(name: str, piece: bytes) -> tuple[bytes, bytes]:
-    """The piece's digits, and the start of an escape that the next piece will finish."""
+    """Return the piece as standard base64, and any JSON escape that is cut off at its end."""
     unfinished = _UNFINISHED_ESCAPE.search(piece, max(0, len(piece) - 5))
     rest = unfinished[0] if unfinished else b""
     piece = piece[: len(piece) - len(rest)]

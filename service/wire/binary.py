@@ -1,4 +1,4 @@
-"""Raw tensors one after the other: which lengths fit a descriptor, and where each one starts."""
+"""A body of raw tensors, one after the other: which lengths it may have, and where each starts."""
 
 from collections.abc import Mapping
 from itertools import accumulate, product
@@ -21,10 +21,10 @@ def realigning_bytes(tensors: Tensors) -> int:
 
 
 def offsets(tensors: Tensors, length: int) -> tuple[int, ...]:
-    """Where each tensor starts in a body of `length` bytes."""
+    """Return where each tensor starts in a body of `length` bytes, or raise if that is wrong."""
     if len(tensors) == 1 and length in next(iter(tensors.values())).accepted_lengths:
         return (0,)
-    fitting = [lengths for lengths in _choices(tensors) if sum(lengths) == length]
+    fitting = [lengths for lengths in _length_combinations(tensors) if sum(lengths) == length]
     if not fitting:
         raise wrong_length(tensors, length)
     if len(fitting) > 1:
@@ -36,7 +36,7 @@ def offsets(tensors: Tensors, length: int) -> tuple[int, ...]:
 
 
 def wrong_length(tensors: Tensors, found: int | str) -> InvalidTensorError:
-    expected = " or ".join(map(str, sorted(set(map(sum, _choices(tensors))))))
+    expected = " or ".join(map(str, sorted(set(map(sum, _length_combinations(tensors))))))
     first = next(iter(tensors.values()))
     return InvalidTensorError(
         f"{' and '.join(tensors)}: expected {expected} bytes for {first.data_type} "
@@ -44,5 +44,5 @@ def wrong_length(tensors: Tensors, found: int | str) -> InvalidTensorError:
     )
 
 
-def _choices(tensors: Tensors) -> list[tuple[int, ...]]:
+def _length_combinations(tensors: Tensors) -> list[tuple[int, ...]]:
     return list(product(*(tensor.accepted_lengths for tensor in tensors.values())))

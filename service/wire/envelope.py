@@ -20,7 +20,7 @@ _NEXT_KEY = re.compile(
 # What JSON.stringify makes of a typed array, of a Node.js Buffer and of an ArrayBuffer.
 _JAVASCRIPT_BYTES = re.compile(rb'\{\s*("0"\s*:|"type"\s*:\s*"Buffer"|\})')
 _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-# Comments, Markdown fences and a shell's quote count too, so that the parser names the mistake.
+# Treat comments, Markdown fences and shell quotes as JSON too, so the parser explains the mistake.
 _JSON_STARTS = (b"{", b"[", *_BOMS, b"//", b"/*", b"```", b"'")
 
 

@@ -51,7 +51,7 @@ def header_length(name: str, prefix: bytes) -> int:
 
 
 def read_header(name: str, header: bytes) -> Header:
-    """Parse a whole header, of an array of any shape and any type but Python objects."""
+    """Parse a whole header. Any shape is accepted, and any dtype except Python objects."""
     # Version 3 differs from 2 only in allowing UTF-8 field names, which no float array has.
     read = npy_format.read_array_header_1_0 if header[6] == 1 else npy_format.read_array_header_2_0
     try:
@@ -67,7 +67,7 @@ def read_header(name: str, header: bytes) -> Header:
 
 
 def parse_header(name: str, header: bytes, layout: Layout = NCHW) -> Header:
-    """Read a header, and check that it is that of a tensor which the server takes."""
+    """Read a header, and check that the server accepts its dtype and shape."""
     parsed = read_header(name, header)
     check_data_type(name, parsed.dtype, DIRECTML_TYPES)
     check_shape(name, parsed.shape, layout)

@@ -1,4 +1,4 @@
-"""Tensors as JSON arrays, flat or nested, converted without a Python object for every element."""
+"""Tensors as flat or nested JSON arrays. Converting in pieces keeps few Python objects alive."""
 
 import json
 import math
@@ -69,14 +69,14 @@ def _values(name: str, piece: bytes) -> Array:
         if not piece.translate(None, _NUMERIC):
             return np.array(orjson.loads(b"[" + piece + b"]"), np.float64)
         items = json.loads(f"[{piece.decode()}]", parse_constant=str, parse_int=float)
-        return np.array([_special(item) for item in items], np.float64)
+        return np.array([_to_float(item) for item in items], np.float64)
     except (ValueError, RecursionError):
         raise MalformedRequestError(
             f'{name}: expected only JSON numbers, "NaN", "Infinity" and "-Infinity" in the array'
         ) from None
 
 
-def _special(item: Any) -> float:
+def _to_float(item: Any) -> float:
     if isinstance(item, float) and math.isfinite(item):
         return item
     if isinstance(item, str) and item in _NON_FINITE:
@@ -95,7 +95,7 @@ def _store(name: str, values: Array, out: Array, first: int) -> None:
 
 
 def _brackets_fit(piece: bytes, first: int, shape: tuple[int, ...]) -> bool:
-    """Whether each value, from number `first` on, has just the brackets that its place asks for."""
+    """Whether the piece's brackets match `shape`. `first` is the flat index of its first value."""
     text = np.frombuffer(piece.translate(None, _WHITESPACE), np.uint8)
     commas = np.flatnonzero(text == _COMMA)
     starts, ends = np.append(0, commas + 1), np.append(commas, len(text)) - 1

@@ -1,4 +1,4 @@
-"""The parameters of the forms whose tensors describe themselves: .npy files, and /v2."""
+"""LRN's parameters in .npy and /v2 requests, whose tensors carry their own shape and type."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ NAMES = (*SCALAR_NAMES, "Layout", "Preset")
 
 def parse_query(query: bytes) -> dict[str, Any]:
     check_size(len(query), "query")
-    # No value holds a space, so a plus sign is the one of 1e+3.
+    # Keep "+" as it is, for numbers such as 1e+3. No value contains a space.
     pairs = parse_qsl(query.decode("latin-1").replace("+", "%2B"), keep_blank_values=True)
     return unique_keys([(name, scalar(text)) for name, text in pairs])
 
@@ -31,7 +31,7 @@ class Scalars(NamedTuple):
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
-        """Take the operator's own fields, or `Preset` with its framework's arguments."""
+        """Read either the descriptor's scalar fields, or `Preset` and its framework's arguments."""
         ours = given
         if "preset" in map(folded, given):
             ours = {key: given[key] for key in given if folded(key) in ("preset", "layout")}
@@ -55,7 +55,7 @@ class Scalars(NamedTuple):
         shape: Sequence[int],
         fortran_order: Sequence[bool],
     ) -> Descriptor:
-        """Build the descriptor of dense inputs of `shape`, and of a like output in C order."""
+        """Build a descriptor for dense tensors of `shape`. The output is always in C order."""
         sizes = in_nchw_order(shape, self.layout, missing=1)
         strides = [self._strides(shape, fortran) for fortran in (*fortran_order, False)]
         return kind.from_scalars(self.fields, data_type, sizes, strides)
