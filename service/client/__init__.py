@@ -1,7 +1,7 @@
-"""The SDK. Start with `base`, which has the life of a call. The two clients add how they wait."""
+"""The SDK. Start with `base`, which runs a call. The two clients add blocking or async I/O."""
 
-# A call must import nothing: a child that is forked during an import waits for ever for its lock.
-# So the modules that these libraries would load at their first use are loaded here.
+# A call must not import anything, because a child that is forked during an import deadlocks on the
+# import lock. So load now, by these imports and the two calls below, what libraries load lazily.
 import concurrent.futures.thread  # noqa: F401
 import encodings.idna  # noqa: F401
 

@@ -96,7 +96,7 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
         return await self._ask(Message("POST", "lrn/validate", descriptor))
 
     async def aclose(self) -> None:
-        """Close the connections and end the regions. Shared arrays stay readable."""
+        """Close the connections and unregister the regions. Shared arrays stay readable."""
         await self._close()
         pool = self._pools.find(self._loop())
         if pool and (stopping := [task for task, it in pool.tasks.items() if it.cancel_called]):
@@ -115,8 +115,8 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
         await asyncio.sleep(seconds)
 
     async def _run(self, call: Call, work: Work, workers: int = 1) -> None:
-        # httpx cleans up after anyio's cancellation, but not always after asyncio's. So the work
-        # runs in tasks that the caller's cancellation does not reach, and a scope stops each one.
+        # httpx cleans up after anyio's cancellation, but not always after asyncio's. So run the
+        # work in tasks that the caller cannot cancel, and stop each with an anyio cancel scope.
         async def scoped(scope: anyio.CancelScope) -> None:
             with scope:
                 await work(call)
@@ -177,7 +177,7 @@ class AsyncClient(BaseClient[httpx.AsyncClient]):
 def _forget(running: dict[asyncio.Task[None], Any], task: asyncio.Task[None]) -> None:
     del running[task]
     if not task.cancelled():
-        task.exception()  # asyncio would log an error that nobody has looked at
+        task.exception()  # otherwise asyncio logs that the exception was never retrieved
 
 
 class _Upload:

@@ -1,10 +1,10 @@
-"""The life of a call, written once for both clients.
+"""The steps of a call, which both clients share. They follow three rules of ownership.
 
 - **A connection** belongs to one request until the reply has been read. If the request ends in any
   other way, the connection is closed and never reused.
-- **The output** belongs to the call until the call returns or raises. It is written by workers that
-  store a reply, or by the server if it lies in shared memory. A call that is ending admits no new
-  writer, and waits for those that it has.
+- **The output** belongs to the call until the call returns or raises. The call's threads or tasks
+  write replies into it, or the server writes it if it lies in shared memory. A call that is ending
+  lets no new write start, and waits for the writes in progress.
 - **A region** belongs to the process that made it, until its array dies or the client closes.
 
 So Ctrl-C, a cancellation, a timeout and an error all end a call in the same way. The steps here are
@@ -78,9 +78,9 @@ class BaseClient(ABC, Generic[Http]):
         self._settings: dict[str, Any] = dict(
             httpx_options, url=url, uds=uds, api_key=api_key, timeout=timeout
         )
-        self._start_anew()
+        self._reset()
 
-    def _start_anew(self) -> None:
+    def _reset(self) -> None:
         self._endpoint: Endpoint[Http] = Endpoint(self._http_class, **self._settings)
         self._pools: Pools[Http] = Pools(self._endpoint, self._semaphore_class)
         self._shared = SharedArrays()
@@ -95,7 +95,7 @@ class BaseClient(ABC, Generic[Http]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_anew()
+        self._reset()
 
     def __deepcopy__(self, _: object) -> Self:
         return copy.copy(self)  # settings such as a TLS context cannot be copied deeply
@@ -151,21 +151,21 @@ class BaseClient(ABC, Generic[Http]):
                 ) from error
             raise
         finally:
-            # Exceptions from signal handlers can cut any clean-up short. These lines call no
-            # function, so Python runs no handler between them.
+            # A signal handler's exception may have cut the earlier clean-up short. These lines
+            # call no function, so Python cannot run a handler between them.
             call.ended = True
             if region and call.unanswered:
                 region.in_doubt = True
         return batch.finish()
 
     async def _learn_limits(self, call: Call) -> None:
-        question = Message("GET", "info")
-        # When many calls start together, those that wait for a connection find the limits known.
-        question.is_needed = lambda: self._limits is None
+        message = Message("GET", "info")
+        # Skip the request if another call learns the limits while this one waits for a connection.
+        message.is_needed = lambda: self._limits is None
         with suppress(NotFoundError):  # a proxy may hide the route
-            await self._send_with_retries(call, question)
+            await self._send_with_retries(call, message)
         if self._limits is None:
-            limits = question.result.get("limits")
+            limits = message.result.get("limits")
             given = limits.items() if isinstance(limits, dict) else ()
             self._limits = {name: it for name, it in given if isinstance(it, int | float)}
 
@@ -178,7 +178,7 @@ class BaseClient(ABC, Generic[Http]):
         return array
 
     async def _unregister_released(self) -> None:
-        """Tell the server to unmap the arrays that have died, which it would notice only later."""
+        """Unregister the released arrays now, rather than wait for the server to notice them."""
 
         async def unregister(call: Call) -> None:
             with suppress(LrnError, IndexError):
@@ -212,7 +212,7 @@ class BaseClient(ABC, Generic[Http]):
         return Call(self._retries, self._endpoint.timeout)
 
     async def _end(self, call: Call) -> None:
-        """Wait until nothing writes the output. A further interruption is held until then."""
+        """Wait until nothing writes the output. If interrupted, finish waiting and then raise."""
         call.ended, interruption = True, None
         while call.writers or call.unanswered:
             try:
@@ -278,9 +278,9 @@ class BaseClient(ABC, Generic[Http]):
             await self._sleep(pause)
 
     async def _write_region(self, attempt: Attempt, region: SdkRegion) -> None:
-        """Have the server write a region. Afterwards it has stopped, or the region is in doubt."""
+        """Send a request whose output is a region. Set `in_doubt` if the server may still write."""
         call, message = attempt.call, attempt.message
-        # A blocking client holds Ctrl-C back meanwhile. An event loop has other tasks to serve.
+        # Only the blocking client defers Ctrl-C. On an event loop, that would affect other tasks.
         with nullcontext() if self._loop() else signals_deferred():
             try:
                 await self._exchange(attempt)

@@ -1,4 +1,4 @@
-"""The tensors of one call: their checks, their split along N, and the count of images done."""
+"""Checks one call's tensors, splits them along N into requests, and reports progress."""
 
 import math
 import threading
@@ -55,7 +55,7 @@ class Batch:
         self._reporting = threading.Lock()
 
     def _overlaps_out(self, array: Array, region: SdkRegion | None) -> bool:
-        if region or self._regions[-1]:  # the SDK maps a region only once, so addresses decide
+        if region or self._regions[-1]:  # a region is mapped once, so comparing addresses is enough
             return np.may_share_memory(array, self._out)
         return arrays.may_overlap(array, self._out)
 
@@ -69,7 +69,7 @@ class Batch:
         return [range(self._images)[start : start + step] for start in range(0, self._images, step)]
 
     def _images_per_part(self, limits: Mapping[str, float], concurrency: int) -> int:
-        """All images if the server takes them, or else so few that the parts in flight all fit."""
+        """Keep the batch whole if it fits. If not, size parts so that `concurrency` of them fit."""
         by_size, by_memory = limits.get("max_tensor_bytes", math.inf), math.inf
         if not all(self._regions):  # shared tensors count toward no limit on bodies or memory
             inputs = len(self._operands) - 1

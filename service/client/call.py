@@ -1,4 +1,4 @@
-"""The state of a call and of its requests: whether it has ended, and who still writes for it."""
+"""A call and its attempts: whether it has ended, and who may still write its output."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from .messages import Message
 
 
 class CallEndedError(Exception):
-    """Stops a worker whose call is over. No caller sees it."""
+    """Stops a thread or task whose call has ended. It never reaches the user."""
 
 
 class Call:
@@ -22,7 +22,7 @@ class Call:
         self.retries, self.timeout = retries, timeout
         self.ended = False
         self.writers: set[Message] = set()  # the replies that a worker is storing right now
-        self.unanswered: set[Message] = set()  # the requests that the server may be writing for
+        self.unanswered: set[Message] = set()  # requests whose output the server may be writing
         self.connections: set[Any] = set()  # a blocking client's threads are waiting on these
 
     def check(self) -> None:
@@ -31,7 +31,7 @@ class Call:
 
     def admit(self, message: Message, group: set[Message]) -> None:
         """Add a message to `writers` or to `unanswered`, unless the call has ended."""
-        # It is added before the check. So either the check fails, or the call's end waits for it.
+        # Add first and check second. Then either we see `ended`, or `_end` sees us and waits.
         group.add(message)
         if self.ended:
             group.discard(message)

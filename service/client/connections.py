@@ -1,7 +1,7 @@
 """A client's connections. Each is an httpx client of its own, lent to one request at a time.
 
-httpx's shared pool takes quadratic time in its waiting requests, and an interruption inside it can
-lose a connection or leave a lock held. A connection with one user can simply be thrown away.
+httpx's own pool takes time quadratic in the number of waiting requests, and an interruption in it
+can lose a connection or leave a lock held. A connection with one user can simply be thrown away.
 """
 
 import asyncio
@@ -12,7 +12,8 @@ from typing import Any, Generic
 from ..errors import InvalidSettingError
 from .endpoint import Endpoint, Http
 
-# Closing an inherited connection, even by garbage collection, can break it for the parent.
+# A forked child keeps its parent's pools alive here. Closing their connections, even by garbage
+# collection, could break them for the parent.
 _inherited: list[Any] = []
 
 
@@ -25,11 +26,11 @@ class Pool(Generic[Http]):
         self.slots = semaphore_class(endpoint.max_connections or sys.maxsize)
         self.tasks: dict[asyncio.Task[None], Any] = {}  # maps each running task to its cancel scope
         # A caller's transport has its own pool, so one httpx client serves all requests.
-        self._only: Http | None = endpoint.connect() if endpoint.transport_is_given else None
+        self._shared_http: Http | None = endpoint.connect() if endpoint.transport_is_given else None
 
     def take(self) -> Http:
-        if self._only:
-            return self._only
+        if self._shared_http:
+            return self._shared_http
         try:
             http = self._idle.pop()
         except IndexError:
@@ -40,14 +41,14 @@ class Pool(Generic[Http]):
 
     def give_back(self, http: Http, reusable: bool) -> bool:
         """Returns whether the pool has kept the connection. If not, the caller must close it."""
-        if reusable and http is not self._only:
+        if reusable and http is not self._shared_http:
             self._idle.append(http)
-        return reusable or http is self._only
+        return reusable or http is self._shared_http
 
     def drain(self) -> list[Http]:
         """The connections that no request holds, for the caller to close."""
         idle, self._idle = self._idle, []
-        return [self._only] if self._only else idle
+        return [self._shared_http] if self._shared_http else idle
 
 
 class Pools(Generic[Http]):

@@ -60,7 +60,7 @@ class Endpoint(Generic[Http]):
         tls = httpx.create_ssl_context(
             options.get("verify", True), options.pop("cert", None), trust_env
         )
-        # httpx now has its TLS context, so its `trust_env` only decides about proxy variables.
+        # Since we pass httpx a ready TLS context, its `trust_env` affects only the proxy variables.
         self._reads_proxies = (
             trust_env
             and not (uds or options.get("transport") or options.get("proxy"))
@@ -92,7 +92,7 @@ class Endpoint(Generic[Http]):
             without_proxy: dict[str, Any] = options | {"trust_env": False, "proxy": None}
             self._http_class(**without_proxy)
             name = "proxy" if options.get("proxy") else _unusable_variable()
-            # httpx's words about a bad URL can quote a part of its password.
+            # httpx's message about a bad URL can quote part of its password.
             reason = error if isinstance(error, ImportError) else "it has a bad URL or scheme"
             raise InvalidSettingError(f"{name}: httpx cannot use this setting: {reason}") from None
         if self._http_class is httpx.Client and not self.transport_is_given:
@@ -111,7 +111,7 @@ class Endpoint(Generic[Http]):
 
     @property
     def route(self) -> str:
-        """Words that name the proxy in a message, or none if there is no proxy."""
+        """The phrase " through the proxy URL" for an error message, or "" if there is no proxy."""
         proxy = self._options.get("proxy")
         if self._reads_proxies:
             named = urllib.request.getproxies()
@@ -123,7 +123,7 @@ class Endpoint(Generic[Http]):
 
 
 def _without_password(url: object) -> str:
-    """Drop all between the scheme and the last @. In a mistyped URL, any of it may be secret."""
+    """Drop everything from the scheme to the last @. In a mistyped URL, any of it may be secret."""
     return re.sub(r"(?s)^(\w+://)?.*@", r"\1", str(url))
 
 

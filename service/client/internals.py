@@ -20,7 +20,7 @@ def make_interruptible(http: Any) -> None:
 
 
 def enlarge_reads(response: httpx.Response) -> None:
-    """Read in larger pieces than httpx's 64 KiB, which slow a large call and have no setting."""
+    """Read the socket in larger pieces. httpcore's 64 KiB slow a large call, and cannot be set."""
     stream = response.extensions.get("network_stream")
     if isinstance(stream, httpcore.NetworkStream | httpcore.AsyncNetworkStream):
         read: Any = type(stream).read

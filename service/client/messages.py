@@ -1,4 +1,4 @@
-"""Requests and the reading of their replies, with no I/O."""
+"""Builds requests and parses their replies. No I/O happens here."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -72,7 +72,7 @@ class Registration(Message):
 
 
 class Part(Message):
-    """The operator or its gradient on some images. The last operand receives the result.
+    """A request for LRN or its gradient on part of a batch. The last operand receives the result.
 
     An operand with a region goes by reference, which only the JSON form can express.
     """
@@ -100,7 +100,7 @@ class Part(Message):
             if region
         }
         sent = {
-            key: array if key in self._references else _dense(array, keep=key != self._output_key)
+            key: array if key in self._references else _dense(array, copy=key != self._output_key)
             for key, array in zip(keys, operands, strict=True)
         }
         names = ("InputGradientTensor", "OutputGradientTensor") if gradient else ("OutputTensor",)
@@ -169,12 +169,12 @@ class Part(Message):
             self._out[...] = self._target
 
 
-def _dense(array: Array, keep: bool) -> Array:
-    """The array itself if its memory can travel as it lies, whatever the order of its axes."""
+def _dense(array: Array, copy: bool) -> Array:
+    """Return the array if it is dense and little-endian, in any axis order, or else a new one."""
     little = array.dtype.newbyteorder("<")
     if array.dtype == little and array.transpose(arrays.memory_order(array)).flags.c_contiguous:
         return array
-    return np.ascontiguousarray(array, little) if keep else np.empty(array.shape, little)
+    return np.ascontiguousarray(array, little) if copy else np.empty(array.shape, little)
 
 
 def _bytes_of(array: Array) -> Any:

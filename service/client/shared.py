@@ -24,12 +24,12 @@ class SdkRegion:
         self._path, self._identity = path, identity
         self.addresses = range(*np.lib.array_utils.byte_bounds(memory))
         self.key, self.owner = path.name, os.getpid()
-        self.generation = 0  # this counts its withdrawals from the server
+        self.generation = 0  # how many times `_withdraw` has unregistered it
         self.is_shared = True  # this turns false once no server can map the file
         self.in_doubt = False  # this turns true if an unanswered request may still write it
 
     def name(self, generation: int) -> str:
-        """Its name at the server. It changes at each withdrawal, so a late request fails."""
+        """Its name at the server. Each generation has a new one, so a delayed request fails."""
         return f"{self.key}-{generation}" if generation else self.key
 
     def may_be_served(self) -> bool:
@@ -75,7 +75,7 @@ class SharedArrays:
         return next((each for each in self._live.copy() if address in each.addresses), None)
 
     def release(self, *regions: SdkRegion) -> None:
-        """End the given regions, or all if none is given. Their arrays stay readable."""
+        """Release the given regions, or all if none is given. Their arrays stay readable."""
         for region, finalize in self._live.copy().items():
             if region in regions or not regions:
                 finalize()

@@ -107,7 +107,7 @@ class Client(BaseClient[httpx.Client]):
         return _run_blocking(self._ask(Message("POST", "lrn/validate", descriptor)))
 
     def close(self) -> None:
-        """Close the connections and end the regions. Shared arrays stay readable."""
+        """Close the connections and unregister the regions. Shared arrays stay readable."""
         _run_blocking(self._close())
 
     def __enter__(self) -> Self:
@@ -123,7 +123,8 @@ class Client(BaseClient[httpx.Client]):
         time.sleep(seconds)
 
     async def _run(self, call: Call, work: Work, workers: int = 1) -> None:
-        # Ctrl-C must not land inside a caller's transport, which cannot be thrown away afterwards.
+        # Ctrl-C could corrupt a transport that the caller gave us, and we cannot replace that one.
+        # So the main thread, which gets the signal, leaves such a transport to another thread.
         if workers == 1 and not (self._endpoint.transport_is_given and _is_main_thread()):
             await work(call)
         else:
@@ -141,7 +142,7 @@ class Client(BaseClient[httpx.Client]):
         # An executor would refuse the work once the main thread has ended.
         jobs = [partial(contextvars.copy_context().run, report) for _ in range(workers)]
         threads = [threading.Thread(target=job, name="lrn-call", daemon=True) for job in jobs]
-        # The first Ctrl-C ends the call. Any further one is held until the workers write no more.
+        # The first Ctrl-C ends the call. Later ones are deferred until the threads stop writing.
         is_ending = False
         with signals_deferred(only_if=lambda: is_ending):
             try:
@@ -163,7 +164,7 @@ class Client(BaseClient[httpx.Client]):
     async def _connection_slot(
         self, pool: Pool[httpx.Client], seconds: float | None
     ) -> AsyncIterator[None]:
-        if _is_main_thread():  # it takes no slot, because Ctrl-C could lose that slot for good
+        if _is_main_thread():  # the main thread takes no slot, because Ctrl-C could leak it
             yield
             return
         if not pool.slots.acquire(timeout=seconds):
