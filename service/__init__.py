@@ -1,7 +1,7 @@
 """The SDK for DirectML's Local Response Normalization as a service.
 
-`presets` translates other frameworks' arguments, and `errors` has the exceptions. With the whole
-server installed, `service.kernels` computes in process and `service.api` makes the app.
+`presets` translates other frameworks' arguments, and `errors` has the exceptions. If the server is
+installed too, `service.kernels` computes in this process and `service.api` creates the web app.
 """
 
 from . import errors, presets

@@ -1,4 +1,4 @@
-"""The exception tree. The server sends each class as its code, and the SDK raises it again."""
+"""The exceptions. The server sends an error's `code`, and the SDK raises the matching class."""
 
 from typing import ClassVar
 
@@ -29,7 +29,7 @@ class LrnError(Exception):
     code: ClassVar[str] = "internal_error"
     status: ClassVar[int] = 500
     request_id: str | None = None
-    """The reply's X-Request-ID, by which the server's log knows the request."""
+    """The reply's X-Request-ID, which identifies the request in the server's log."""
 
     def __init__(self, detail: str) -> None:
         super().__init__(detail)

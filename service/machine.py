@@ -13,23 +13,23 @@ if sys.platform != "win32":
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-_ENOUGH_FILES = 1 << 20
+_UNLIMITED_FILES = 1 << 20
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
         return ""
 
 
-def _words(path: Path) -> list[str]:
-    return _text(path).split()
+def _read_words(path: Path) -> list[str]:
+    return _read_text(path).split()
 
 
-def _groups(controller: str) -> Iterator[Path]:
-    """This process's cgroup folders and their ancestors, since a limit on any of them binds."""
-    for line in filter(None, _text(_MEMBERSHIP).split("\n")):
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup folders and their ancestors, since a limit on any of them applies."""
+    for line in filter(None, _read_text(_MEMBERSHIP).split("\n")):
         _, _, rest = line.partition(":")
         controllers, _, name = rest.partition(":")
         if not controllers or controller in controllers.split(","):
@@ -41,9 +41,9 @@ def _groups(controller: str) -> Iterator[Path]:
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1]
-    for group in _groups("cpu"):
-        quota = _words(group / "cpu.max") or (
-            _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+    for group in _cgroup_folders("cpu"):
+        quota = _read_words(group / "cpu.max") or (
+            _read_words(group / "cpu.cfs_quota_us") + _read_words(group / "cpu.cfs_period_us")
         )
         if len(quota) == 2 and quota[0].isdigit():
             limits.append(math.ceil(int(quota[0]) / int(quota[1])))
@@ -51,14 +51,14 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int | None:
-    """Bytes, or None where the system does not tell."""
+    """The memory that this process may use, in bytes, or None if the system does not report it."""
     limits = []
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for group in _groups("memory"):
-        words = _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
-        # With cgroup v1, only this line tells of a limit on a parent that the container cannot see.
-        words += re.findall(r"hierarchical_memory_limit (\d+)", _text(group / "memory.stat"))
+    for group in _cgroup_folders("memory"):
+        words = _read_words(group / "memory.max") + _read_words(group / "memory.limit_in_bytes")
+        # With cgroup v1, a limit on a parent outside the container shows only in memory.stat.
+        words += re.findall(r"hierarchical_memory_limit (\d+)", _read_text(group / "memory.stat"))
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits, default=None)
 
@@ -66,9 +66,9 @@ def usable_memory() -> int | None:
 def file_limit() -> int:
     """How many files this process may have open."""
     if sys.platform == "win32":
-        return _ENOUGH_FILES
+        return _UNLIMITED_FILES
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return _ENOUGH_FILES if soft == resource.RLIM_INFINITY else soft
+    return _UNLIMITED_FILES if soft == resource.RLIM_INFINITY else soft
 
 
 def raise_file_limit() -> None:

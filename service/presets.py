@@ -1,6 +1,7 @@
-"""Other frameworks' LRN arguments, under their own names and defaults, as this operator's.
+"""Translates other frameworks' LRN arguments into this operator's.
 
-Each function returns keyword arguments: `lrn(x, **presets.pytorch(5, k=2))`.
+Each function takes a framework's own names and defaults, and returns keyword arguments:
+`lrn(x, **presets.pytorch(5, k=2))`.
 """
 
 import inspect
@@ -26,7 +27,7 @@ from .spec.parameters import (
 __all__ = ["caffe", "cudnn", "onednn", "onnx", "openvino", "pytorch", "tensorflow"]
 
 
-# Each type has only the keys that its presets set, so a type checker allows the others beside them.
+# Each type lists only the keys that its presets set, so that type checkers allow the others too.
 class Arguments(TypedDict):
     local_size: int
     alpha: float
@@ -95,8 +96,8 @@ def caffe(
     if size % 2 == 0:
         raise InvalidDescriptorError(f"local_size: Caffe takes only odd sizes, found {size}")
     if region == "WITHIN_CHANNEL":
-        return _centred(size, alpha, beta, 1.0, (2, 3))
-    return _centred(size, alpha, beta, k, (1,))
+        return _with_odd_window(size, alpha, beta, 1.0, (2, 3))
+    return _with_odd_window(size, alpha, beta, k, (1,))
 
 
 def cudnn(n: int = 5, alpha: float = 0.0001, beta: float = 0.75, k: float = 2.0) -> Arguments:
@@ -122,8 +123,8 @@ def onednn(
     within = checked("algorithm", one_of(algorithms, "DNNL_"), algorithm) == "LRN_WITHIN_CHANNEL"
     size = checked("local_size", window_size, local_size)
     if within:
-        return {**_centred(size, alpha, beta, k, (2, 3)), "missing_axis_factor": size}
-    return _centred(size, alpha, beta, k, (1,))
+        return {**_with_odd_window(size, alpha, beta, k, (2, 3)), "missing_axis_factor": size}
+    return _with_odd_window(size, alpha, beta, k, (1,))
 
 
 def openvino(
@@ -136,17 +137,17 @@ def openvino(
     An even size follows OpenVINO's code, which sums size - 1 elements. Its specification says
     size + 1.
 
-    Its CPU plugin differs: that cuts bias to a whole number, and takes [1, 2, 3] for [2, 3].
+    OpenVINO's CPU plugin differs: it truncates bias to an integer, and treats [1, 2, 3] as [2, 3].
     """
     numbers = checked("axes", _axes, axes)
-    return _centred(checked("size", window_size, size), alpha, beta, bias, numbers)
+    return _with_odd_window(checked("size", window_size, size), alpha, beta, bias, numbers)
 
 
 def from_name(name: Any, arguments: Mapping[str, Any], layout: Any = None) -> dict[str, Any]:
     """Call a preset whose name and arguments came from a command line or a request.
 
-    `layout` is the one that was given beside it, if any. The result holds only the operator's
-    parameters and a layout.
+    `layout` is the array's layout, if the caller gave one separately. The result holds only the
+    operator's parameters and a layout.
 
     Raises TypeError if there is no such preset, or if it does not take those arguments.
     """
@@ -181,7 +182,7 @@ def _axes(axes: Any) -> tuple[int, ...]:
     return numbers
 
 
-def _centred(
+def _with_odd_window(
     size: int, alpha: float, beta: float, bias: float, axes: tuple[int, ...]
 ) -> RegionArguments:
     """Translate for a framework that makes even sizes odd, and divides by size on each axis."""

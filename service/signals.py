@@ -1,4 +1,4 @@
-"""Holds signals back during steps that must not be cut short."""
+"""Defers signals during steps that must not be interrupted."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ def signals_deferred(
     """Hold these signals back until the block ends, and then deliver each one that came.
 
     A signal that comes while `only_if()` is false is delivered at once. Python runs signal
-    handlers only in the main thread, so in any other this does nothing.
+    handlers only in the main thread, so this does nothing in other threads.
     """
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
     received: dict[int, FrameType | None] = {}
@@ -37,7 +37,9 @@ def signals_deferred(
             deliver(number, frame)
 
     def deliver(number: int, frame: FrameType | None) -> None:
-        if callable(handlers[number]):  # an event loop would see a raised signal a second time
+        # Call a Python handler directly. If the signal were raised again, an event loop would see
+        # it twice.
+        if callable(handlers[number]):
             handlers[number](number, frame)
         else:
             signal.signal(number, handlers[number])
@@ -47,14 +49,14 @@ def signals_deferred(
     try:
         with suppress(ValueError):  # this is not the main thread
             for number, handler in handlers.items():
-                # None stands for a handler that C code has set, which could not be restored.
+                # None means that C code set the handler, so Python could not restore it.
                 if handler not in (None, signal.SIG_IGN):
                     signal.signal(number, hold)
                     replaced.append(number)
         yield
     finally:
         deferring_process = None
-        with ExitStack() as deliveries:  # each one is made, even if another raises
+        with ExitStack() as deliveries:  # deliver every signal, even if a handler raises
             for number, frame in received.items():
                 deliveries.callback(deliver, number, frame)
             for number in replaced:

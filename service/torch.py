@@ -1,6 +1,6 @@
 """Local Response Normalization as a differentiable PyTorch layer.
 
-`replace(model)` puts it in place of PyTorch's own.
+`replace(model)` swaps it in for PyTorch's own layer.
 """
 
 import warnings
@@ -34,9 +34,10 @@ _OTHER_LAYERS = (nn.LocalResponseNorm, nn.CrossMapLRN2d)
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
-    """`torch.nn.functional.local_response_norm`, in one kernel each way.
+    """`torch.nn.functional.local_response_norm`, with one kernel forward and one backward.
 
-    What the kernels do not take, such as float64 or a learned alpha, goes to PyTorch's function.
+    It falls back to PyTorch's function for what the kernels do not support, such as float64 or a
+    learned alpha.
 
     >>> local_response_norm(torch.ones(1, 3, 1), 3, alpha=3, beta=1).flatten()
     tensor([0.3333, 0.2500, 0.3333])
@@ -54,7 +55,7 @@ torch.fx.wrap("local_response_norm")
 
 
 class LocalResponseNorm(nn.LocalResponseNorm):  # type: ignore[misc]
-    """`torch.nn.LocalResponseNorm`, in one kernel each way.
+    """`torch.nn.LocalResponseNorm`, with one kernel forward and one backward.
 
     >>> LocalResponseNorm(5)(torch.ones(8, 96, 55, 55)).shape
     torch.Size([8, 96, 55, 55])
@@ -92,8 +93,8 @@ def lrn(input: Tensor, local_size: int, **options: Unpack[Options]) -> Tensor:
 def replace(model: Model) -> Model:
     """Turn every `nn.LocalResponseNorm` in `model` into this module's, and return `model`.
 
-    Each stays the same object, with its hooks. A subclass or an `nn.CrossMapLRN2d` may compute
-    something else, so it is left alone, and a warning names it.
+    Each layer is changed in place, so it keeps its hooks. A subclass or an `nn.CrossMapLRN2d` may
+    compute something else, so it is left alone, and a warning names it.
 
     >>> replace(nn.Sequential(nn.ReLU(), nn.LocalResponseNorm(5)))[1]
     service.torch.LocalResponseNorm(5, alpha=0.0001, beta=0.75, k=1.0)
@@ -130,14 +131,16 @@ def _kernels_support(input: Any) -> bool:
 
 
 def _parameters(size: Any, alpha: Any, beta: Any, k: Any) -> Parameters | None:
-    """PyTorch's arguments as ours, or None if the kernels cannot take them."""
-    # Only plain numbers are remembered: the cache would keep a tensor and its graph alive.
+    """Convert PyTorch's arguments to `Parameters`. Returns None if the kernels cannot take them."""
+    # Cache only plain numbers, because the cache would keep a tensor and its graph alive.
     plain = type(size) is int and type(alpha) is type(beta) is float and type(k) in (float, int)
-    convert = _converted_cached if plain and not torch.compiler.is_compiling() else _converted
+    convert = (
+        _to_parameters_cached if plain and not torch.compiler.is_compiling() else _to_parameters
+    )
     return convert(size, alpha, beta, k)
 
 
-def _converted(size: Any, alpha: Any, beta: Any, k: Any) -> Parameters | None:
+def _to_parameters(size: Any, alpha: Any, beta: Any, k: Any) -> Parameters | None:
     if not (isinstance(size, (int, Integral)) and 1 <= int(size) <= UINT_MAX):
         return None
     for value in (alpha, beta, k):
@@ -147,13 +150,14 @@ def _converted(size: Any, alpha: Any, beta: Any, k: Any) -> Parameters | None:
     return Parameters(int(size), float(alpha), float(beta), float(k), True, even_window)
 
 
-_converted_cached = lru_cache(maxsize=512)(_converted)
+_to_parameters_cached = lru_cache(maxsize=512)(_to_parameters)
 
 
 def _autocast_widens(input: Tensor) -> bool:
     """Whether autocast makes PyTorch's function return float32 for this 16-bit input.
 
-    It widens the power on a GPU. On a CPU it widens the 3-D pool, which ranks from 4 up use.
+    On a GPU, autocast runs `pow` in float32. On a CPU it does that for `avg_pool3d`, which PyTorch
+    uses for inputs with 4 or more dimensions.
     """
     if input.is_cuda:
         widens = torch.is_autocast_enabled("cuda")
