@@ -1,4 +1,6 @@
-"""What a request means. Start with `parameters`, and then `descriptor` for DirectML's form of them.
+"""Defines and validates the operator's parameters and tensors.
 
-`layouts`, `data_types` and `arrays` check a caller's tensors. The rest parse JSON and word errors.
+Start with `parameters`. `descriptor` and `tensor_descriptor` are DirectML's form of a request.
+`layouts`, `data_types` and `arrays` check a caller's tensors. The other modules parse JSON and
+write the error messages.
 """

@@ -1,4 +1,4 @@
-"""The arrays that users hold (NumPy, CuPy, PyTorch), seen as N, C, H, W views with no copy."""
+"""Checks a caller's NumPy, CuPy or PyTorch arrays, and views them in N, C, H, W order."""
 
 import mmap
 import sys
@@ -57,7 +57,7 @@ def host_view(name: str, array: Array) -> Array:
             f"{name}: expected an array in host memory, found one on the GPU; "
             "copy it with .cpu() or .get(), or give GPU arrays only to service.kernels"
         )
-    # Asking NumPy for `ma` would import it, and a fork during an import can hang the child.
+    # Reading `np.ma` would import that module, and a fork during an import can hang the child.
     if isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise InvalidTensorError(f"{name}: a mask would be ignored; pass .filled(0) instead")
     if is_torch(array) and array.is_nested:
@@ -74,7 +74,7 @@ def host_view(name: str, array: Array) -> Array:
 
 def _numpy_view(tensor: Array) -> Array:
     torch = sys.modules["torch"]
-    # A resizable storage owns its memory. Note that now, because `numpy()` makes it unresizable.
+    # A resizable storage owns its memory. Record that now, because `numpy()` makes it unresizable.
     if (storage := tensor.untyped_storage()).resizable():
         storage.lrn_owns_memory = True
     if tensor.dtype is torch.bfloat16:  # PyTorch does not know NumPy's bfloat16
@@ -97,7 +97,7 @@ def operands(
     view: Callable[[str, Array], Array],
     types: Collection[DataType] = DIRECTML_TYPES,
 ) -> list[Array]:
-    """Check a call's arrays, make `out` if need be, and return the inputs and `out` as NCHW."""
+    """Check a call's arrays, allocate `out` if it is None, and return them all as NCHW."""
     for name, each in (*zip(INPUT_NAMES, given, strict=False), ("out", out)):
         if is_torch(each):
             _check_torch(name, each, types)
@@ -226,7 +226,7 @@ def mark_changed(array: Array) -> None:
 
 
 def returned_like(original: Array, result: Array, layout: Layout) -> Array:
-    """A new NCHW host result in the caller's axis order, and as a tensor if they gave one."""
+    """Put a new NCHW host result in the caller's layout, as a tensor if `original` is one."""
     depth = depth_of(np.shape(original), layout) if "D" in layout else 1
     result = from_nchw(result, layout, depth)
     if not is_torch(original):

@@ -12,7 +12,7 @@ from ..errors import InvalidTensorError
 
 
 class DataType(Enum):
-    """A member's name is the one that a descriptor uses."""
+    """An element type. Each member is named as in a descriptor's DataType field."""
 
     FLOAT32 = "numpy", "float32", 4, "FP32"
     FLOAT16 = "numpy", "float16", 2, "FP16"
@@ -28,7 +28,7 @@ class DataType(Enum):
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """NumPy's type, found on first use: ml_dtypes is slow to import, and the SDK lacks it."""
+        """NumPy's type. It is lazy because ml_dtypes is slow to import, and not part of the SDK."""
         dtype: np.dtype[Any] = np.dtype(getattr(import_module(self._module), self.scalar_name))
         return dtype
 

@@ -39,7 +39,7 @@ Float = Annotated[float, BeforeValidator(finite_float32)]
 RegionName = Annotated[CrossChannelRegion, BeforeValidator(one_of(CrossChannelRegion))]
 
 
-def _optional(name: str, description: str) -> Any:
+def _optional_field(name: str, description: str) -> Any:
     return Field(Parameters._field_defaults[name], description=description)
 
 
@@ -50,25 +50,25 @@ class Descriptor(DirectMLModel):
     tensor_names: ClassVar[tuple[str, ...]]  # the inputs, then the output
 
     input_tensor: TensorDescriptor
-    cross_channel: Annotated[bool, BeforeValidator(parse_bool)] = _optional(
+    cross_channel: Annotated[bool, BeforeValidator(parse_bool)] = _optional_field(
         "cross_channel", "True sums over channels. False sums a square over height and width."
     )
     local_size: Annotated[int, Field(ge=1, le=UINT_MAX), BeforeValidator(window_size)] = Field(
         description="The window's length along each summed axis."
     )
-    alpha: Float = _optional("alpha", "Scales the sum of squares, which LocalSize divides.")
-    beta: Float = _optional("beta", "The power to which the denominator is raised.")
-    bias: Float = _optional("bias", "Added to the scaled sum, before the power.")
-    even_window: Annotated[EvenWindow, BeforeValidator(one_of(EvenWindow))] = _optional(
+    alpha: Float = _optional_field("alpha", "Scales the sum of squares, which LocalSize divides.")
+    beta: Float = _optional_field("beta", "The power to which the denominator is raised.")
+    bias: Float = _optional_field("bias", "Added to the scaled sum, before the power.")
+    even_window: Annotated[EvenWindow, BeforeValidator(one_of(EvenWindow))] = _optional_field(
         "even_window", "Where an even window's extra element goes."
     )
-    cross_channel_region: RegionName = _optional(
+    cross_channel_region: RegionName = _optional_field(
         "cross_channel_region", "VOLUME sums a cube over channels, height and width."
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _spelled(cls, document: Any) -> dict[str, Any]:
+    def _normalise_fields(cls, document: Any) -> dict[str, Any]:
         is_this_operator = one_of(cls.operator, "DML_OPERATOR_")
         fields = respelled(unwrapped(document, is_this_operator, _DISPATCH_OPTIONS), cls.names())
         for name in cls.tensor_names[1:]:
@@ -85,7 +85,7 @@ class Descriptor(DirectMLModel):
         return fields
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         check_region(self.cross_channel, self.cross_channel_region)
         first = self.input_tensor
         for name, tensor in zip(self.tensor_names, self.tensors, strict=True):
@@ -188,7 +188,7 @@ class Descriptor(DirectMLModel):
         return hash(self.as_json)
 
     def for_directml(self) -> dict[str, Any]:
-        """The fields that DirectML has. Raises if only this service would take the descriptor."""
+        """Return only the fields that DirectML has. Raises if DirectML would refuse them."""
         if self.even_window == "BEHIND" and self.local_size % 2 == 0:
             raise InvalidDescriptorError(
                 "EvenWindow: DirectML puts an even window's extra element AHEAD, found BEHIND"
@@ -235,7 +235,7 @@ def _parse_cached(kind: type[Descriptor], text: bytes, what: str) -> Descriptor:
 
 
 def parse_either(document: Any) -> Descriptor:
-    """Parse a descriptor of either kind. Its type or its tensors tell if it is the gradient's."""
+    """Parse a forward or a gradient descriptor. Its type or its tensors' names tell which it is."""
     return (LrnGradDescriptor if _is_gradient(document) else LrnDescriptor).parse(document)
 
 

@@ -1,4 +1,4 @@
-"""Pydantic plumbing for documents whose field names may be spelled in several ways."""
+"""Helps pydantic validate documents whose field names may be spelled in several ways."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from .hints import folded, hint
 Model = TypeVar("Model", bound=BaseModel)
 
 _MAX_REPORTED = 3
-# The npy form and /v2 take these names, so callers try them in a descriptor too.
+# Requests with a .npy body and the /v2 routes accept these names, so callers try them here too.
 NOT_IN_DESCRIPTORS = {
     "layout": "a descriptor has no Layout: keep Sizes in N, C, H, W order, and give every tensor "
     "Strides, which for NHWC bytes are [H*W*C, 1, W*C, C]; or send a .npy file with ?Layout=",
@@ -21,7 +21,7 @@ NOT_IN_DESCRIPTORS = {
 
 
 def respelled(document: Any, names: Collection[str]) -> dict[str, Any]:
-    """The object with its keys spelled as in `names`, whatever their case or underscores."""
+    """Copy a JSON object, renaming each key to its match in `names`. Case and "_" are ignored."""
     if not isinstance(document, Mapping):
         raise ValueError(f"expected a JSON object, found {_kind(document)}")
     if all(map(names.__contains__, document)):
@@ -47,7 +47,10 @@ def _kind(value: Any) -> str:
 
 
 def validated(model: type[Model], document: Any, what: str, nested: bool = False) -> Model:
-    """Validate a document. Errors do not echo it, and if `nested` their paths start with `what`."""
+    """Validate a document, without repeating it in the error message.
+
+    `what` names the document in errors. If `nested` is true, it also prefixes each field's path.
+    """
     try:
         return model.model_validate(document)
     except ValidationError as error:

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 
-# These are other frameworks' names. Their meanings differ too, so renaming gives a wrong result.
+# Suggest a preset for these names from other frameworks. Their meanings differ from ours too, so a
+# caller who only renamed the argument would get a wrong result.
 _PRESETS_WITH = {
     "k": "pytorch, caffe, cudnn or onednn",
     "size": "onnx, pytorch or openvino",
@@ -16,7 +17,7 @@ _PRESETS_WITH = {
 
 
 def folded(name: str) -> str:
-    """A name without its letter case and underscores."""
+    """The name in lower case and without underscores."""
     return name.replace("_", "").lower()
 
 

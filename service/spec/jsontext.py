@@ -1,4 +1,4 @@
-"""Small JSON documents, read strictly and as editors and shells really save them."""
+"""Parses small JSON documents strictly, in any encoding that editors and shells save them in."""
 
 import json
 import re
@@ -16,9 +16,9 @@ from ..errors import (
 MAX_DESCRIPTOR_BYTES = 64 << 10
 MAX_NESTING = 16
 
-# This matches JSON whose outer single quotes a shell has kept, or whose double ones it has dropped.
-_SPOILT_BY_SHELL = re.compile(r"\s*('\s*\{|\{ ?\w+ ?:)")
-_SLIPS = {
+# This matches JSON after a shell has kept the single quotes around it, or removed the double ones.
+_MANGLED_BY_SHELL = re.compile(r"\s*('\s*\{|\{ ?\w+ ?:)")
+_COMMON_MISTAKES = {
     "a comment": ("//", "/*", "#"),
     "a Markdown fence": ("```",),
     "a single or curly quote": ("'", "\u2018", "\u201c"),
@@ -51,7 +51,7 @@ def parse_text(text: str, what: str, loads: Callable[[str], Any] | None = None) 
     try:
         document = (loads or _DECODER.decode)(text)
     except json.JSONDecodeError as error:
-        raise MalformedRequestError(f"{what}: not valid JSON: {_cause(error)}") from None
+        raise MalformedRequestError(f"{what}: not valid JSON: {_describe_error(error)}") from None
     except RecursionError:
         raise _too_deep(what) from None
     if text.count("{") + text.count("[") > MAX_NESTING and _deeper_than(document, MAX_NESTING):
@@ -72,22 +72,22 @@ def _check_unicode(document: Any, what: str) -> None:
         ) from None
 
 
-def _cause(error: json.JSONDecodeError) -> str:
+def _describe_error(error: json.JSONDecodeError) -> str:
     """Name the mistake if it is a usual one. The parser says only what it expected."""
     before, after = error.doc[: error.pos].strip(), error.doc[error.pos :].lstrip()
     if not before and not after:
         return "it is empty"
-    if _SPOILT_BY_SHELL.match(error.doc):
+    if _MANGLED_BY_SHELL.match(error.doc):
         return (
             "its quotes are not JSON's, as happens to text in single quotes in cmd.exe and "
             "PowerShell; put it in a file, and give curl @FILE"
         )
-    # Python 3.13 points at a trailing comma, and earlier ones past it.
+    # Python 3.13 reports the position of a trailing comma. Earlier versions report what follows it.
     if re.match(r",\s*[]}]", before[-1:] + after) or re.match(r",\s*[]}]", after):
         return f"found a trailing comma near line {error.lineno}"
-    for slip, starts in _SLIPS.items():
+    for mistake, starts in _COMMON_MISTAKES.items():
         if after.startswith(starts):
-            return f"found {slip} in line {error.lineno}"
+            return f"found {mistake} in line {error.lineno}"
     return str(error)
 
 

@@ -14,7 +14,7 @@ Layout: TypeAlias = str
 
 NCHW = "NCHW"
 
-# These are the layouts to suggest for each rank: first if the given layout ends in C, then if not.
+# The layouts to suggest for each rank, as a pair: for channels last, and for any other layout.
 _ADVICE = {
     1: ("C", "C"),
     2: ("NC for a batch of vectors", "NC for a batch of vectors, or CW for one sequence"),
@@ -28,7 +28,7 @@ _ADVICE = {
 
 
 def parse_layout(value: Any) -> Layout:
-    """Check a layout that may not have a D, and return it in capitals."""
+    """Check a layout in which D is not allowed, and return it in upper case."""
     layout = value.upper() if isinstance(value, str) else ""
     if "C" not in layout or not set(layout) <= set(NCHW) or len(set(layout)) < len(layout):
         raise ValueError(

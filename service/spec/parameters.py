@@ -75,7 +75,7 @@ def to_float32(value: float) -> float:
 
 
 def scalar(text: str) -> Any:
-    """Convert text that spells a number or a boolean. Other text is left to its field's rule."""
+    """Convert text that spells a number or a boolean. Return any other text unchanged."""
     if _NUMBER.fullmatch(text):
         return int(text) if text.isdigit() and len(text) < 100 else float(text)
     return _BOOLEANS.get(text.lower(), text)
@@ -132,7 +132,7 @@ def check_region(cross_channel: bool, region: CrossChannelRegion) -> None:
 
 
 def checked(name: str, rule: Callable[..., T], *values: Any) -> T:
-    """Apply a rule, and name the argument if it fails."""
+    """Call `rule(*values)`, and turn its ValueError into an error that names the argument."""
     try:
         return rule(*values)
     except ValueError as error:
@@ -187,12 +187,12 @@ def from_arguments(local_size: int, options: Mapping[str, Any]) -> tuple[Paramet
 def from_arguments_cached(local_size: int, options: Mapping[str, Any]) -> tuple[Parameters, Layout]:
     """Check arguments as `from_arguments` does, with a cache that keeps small calls fast."""
     try:
-        return _remembered(local_size, **options)
-    except TypeError:  # a value may be unhashable, and the uncached check explains it better
+        return _arguments_cache(local_size, **options)
+    except TypeError:  # a value may be unhashable, and the uncached check gives a clearer error
         pass
     return from_arguments(local_size, options)
 
 
 @lru_cache(maxsize=512, typed=True)  # True equals 1, but must not pass as a size
-def _remembered(local_size: int, /, **options: Any) -> tuple[Parameters, Layout]:
+def _arguments_cache(local_size: int, /, **options: Any) -> tuple[Parameters, Layout]:
     return from_arguments(local_size, options)

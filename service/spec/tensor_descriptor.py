@@ -21,7 +21,7 @@ Flag = Literal["NONE", "OWNED_BY_DML"]
 
 
 def _enum(choices: Any, prefix: str, first: int) -> Callable[[Any], Any]:
-    """Make a validator for an enum of directml.h, given by its long or short name, or number."""
+    """Make a validator for an enum of directml.h. It takes a long name, short name or number."""
     by_name, by_number = one_of(choices, prefix), dict(enumerate(get_args(choices), first))
     return lambda value: by_name(
         by_number.get(value, value) if type(value) in (int, float) else value
@@ -34,7 +34,7 @@ def _flags(value: Any) -> Any:
     return "OWNED_BY_DML" if "OWNED_BY_DML" in flags else "NONE"
 
 
-def _four(value: Any, lowest: int) -> tuple[int, ...]:
+def _four_numbers(value: Any, lowest: int) -> tuple[int, ...]:
     if not isinstance(value, list | tuple) or len(value) != 4:
         found = len(value) if isinstance(value, list | tuple) else safe_repr(value)
         raise ValueError(f"expected a list of exactly 4 numbers (N, C, H, W), found {found}")
@@ -54,7 +54,7 @@ def _up_to(highest: int) -> BeforeValidator:
 def unwrapped(document: Any, check_type: Callable[[Any], Any], beside: Sequence[str] = ()) -> Any:
     """Take the fields out of DxDispatch's {"Type": ..., "Desc": {fields}} or {"Type": ..., fields}.
 
-    The names in `beside` may stand next to Type, and are dropped.
+    The keys listed in `beside` are allowed next to Type, and are ignored.
     """
     if not isinstance(document, dict):
         return document
@@ -90,11 +90,11 @@ class TensorDescriptor(DirectMLModel):
     sizes: Annotated[
         tuple[Annotated[int, Field(ge=1, le=UINT_MAX)], ...],
         Field(min_length=4, max_length=4),
-        BeforeValidator(lambda value: _four(value, 1)),
+        BeforeValidator(lambda value: _four_numbers(value, 1)),
     ]
     strides: Annotated[
         Annotated[tuple[Annotated[int, Field(ge=0, le=UINT_MAX)], ...], Field(max_length=4)] | None,
-        BeforeValidator(lambda value: None if value in (None, [], ()) else _four(value, 0)),
+        BeforeValidator(lambda value: None if value in (None, [], ()) else _four_numbers(value, 0)),
     ] = None
     dimension_count: Annotated[Literal[4], BeforeValidator(_dimension_count)] = 4
     total_tensor_size_in_bytes: Annotated[int, Field(ge=0), _up_to(2**64 - 1)] = 0
@@ -103,7 +103,7 @@ class TensorDescriptor(DirectMLModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _spelled(cls, document: Any) -> dict[str, Any]:
+    def _normalise_fields(cls, document: Any) -> dict[str, Any]:
         return cls.spelled(document)
 
     @classmethod
@@ -112,7 +112,7 @@ class TensorDescriptor(DirectMLModel):
         return respelled(unwrapped(document, is_buffer), cls.names())
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         total, alignment = self.total_tensor_size_in_bytes, self.guaranteed_base_offset_alignment
         if 0 < total < self.extent:
             raise ValueError(
@@ -178,7 +178,7 @@ class TensorDescriptor(DirectMLModel):
         )
 
     def overlaps_itself(self) -> bool:
-        """Whether two elements share an address. Raises TooHardError if that is slow to tell."""
+        """Whether two elements share an address. Raises TooHardError if the check is too slow."""
         if self.strides is None or self.packed_bytes > self.extent:
             return self.strides is not None
         return overlaps_itself(self.shape_only_array())
