@@ -1,8 +1,11 @@
-"""Local Response Normalization in process. The server runs the same kernels.
+"""Computes Local Response Normalization in this process. The server runs the same kernels.
 
 To read the code, start with `plan`, which reduces any layout and region to sums along dense axes.
 `backend` says what a back end must do with a plan, and `registry` lists the three: `cuda/`,
-`numba/` and `numpy_backend`. `in_process` and `pytorch/` bring a caller's arrays to them.
+`numba/` and `numpy_backend`. `in_process`, `interop` and `pytorch/` pass a caller's arrays to them.
+
+Comments in this package write D for the base of the power: Bias + Alpha / LocalSize * the sum of
+squares. In a layout such as NCDHW, D is the depth instead.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,11 +33,13 @@ class _Keywords(Options, total=False):
     out: Array | None
 
 
-_Same = TypeVar("_Same", bound=_Tensor | _Strided)  # other inputs give a NumPy or CuPy array
+_SameType = TypeVar(
+    "_SameType", bound=_Tensor | _Strided
+)  # other inputs give a NumPy or CuPy array
 
 
 @overload
-def lrn(x: _Same, local_size: int, **keywords: Unpack[_Keywords]) -> _Same: ...
+def lrn(x: _SameType, local_size: int, **keywords: Unpack[_Keywords]) -> _SameType: ...
 @overload
 def lrn(x: Array, local_size: int, **keywords: Unpack[_Keywords]) -> Array: ...
 def lrn(
@@ -49,7 +54,8 @@ def lrn(
 
     `x` is a float32, float16 or bfloat16 NumPy array, CuPy array or PyTorch tensor with any
     strides. The result is of the same kind and on the same device. `out` may be `x`.
-    On PyTorch tensors the call is differentiable, and `out` refuses one that needs a gradient.
+    On PyTorch tensors the call is differentiable, but tensors that need a gradient cannot be used
+    with `out`.
 
     The options and their defaults are alpha=0.0001, beta=0.75, bias=1, cross_channel=True,
     even_window="AHEAD", cross_channel_region="CHANNELS" and layout="NCHW".
@@ -62,7 +68,9 @@ def lrn(
 
 
 @overload
-def lrn_grad(x: _Same, g: Array, local_size: int, **keywords: Unpack[_Keywords]) -> _Same: ...
+def lrn_grad(
+    x: _SameType, g: Array, local_size: int, **keywords: Unpack[_Keywords]
+) -> _SameType: ...
 @overload
 def lrn_grad(x: Array, g: Array, local_size: int, **keywords: Unpack[_Keywords]) -> Array: ...
 def lrn_grad(

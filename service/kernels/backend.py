@@ -34,9 +34,9 @@ class Backend(ABC):
 
     name: ClassVar[str]
     device = "cpu"  # as /info and the log show it
-    # A GPU gets only large tensors under `auto`, and is never called from the event loop.
+    # Under `auto`, the server sends a GPU only large tensors. It never calls one on the event loop.
     on_gpu: ClassVar[bool] = False
-    # Operands that need repacking go through in slabs of whole images, about this many elements.
+    # Operands that are not dense are repacked in slabs of whole images, about this many elements.
     slab_elements: ClassVar[int] = 1 << 20
     # Makes a host buffer of a given size, if the device needs a special kind.
     allocate_host: Callable[[int], Any] | None = None
@@ -49,7 +49,7 @@ class Backend(ABC):
         """
 
     def scratch_bytes(self, plan: Plan) -> int:
-        """The most host memory that `run` takes beside its operands."""
+        """The most host memory that `run` needs in addition to its operands."""
         return 0
 
     # For a back end that compiles its kernels.
@@ -76,7 +76,7 @@ class Backend(ABC):
         return
 
     def limit_memory(self, limit: int | None) -> int | None:
-        """Bound the device's memory, to a default if `limit` is None. Returns the bound."""
+        """Limit the use of device memory, to a default if `limit` is None. Returns the limit."""
         return None
 
     def pinned(self, memory: memoryview) -> AbstractContextManager[bool]:
@@ -88,7 +88,7 @@ class Backend(ABC):
         raise InvalidDescriptorError("a CUDA region needs the cuda back end; see /info")
 
     def own_stream(self) -> AbstractContextManager[None]:
-        """A block for work on imported memory. That work has finished when the block ends."""
+        """A context for work on imported memory. Leaving it waits for that work to finish."""
         return nullcontext()
 
     # These methods accept any strides, and pass dense arrays to `run`.
@@ -109,7 +109,7 @@ class Backend(ABC):
                 self._repack_and_run(_plan(parameters, order, slab), slab[:-1], slab[-1])
 
     def forecast(self, parameters: Parameters, operands: Sequence[Array]) -> tuple[Plan, int]:
-        """The plan that `compute` will run, and the most host memory that it takes on the way.
+        """Return the plan that `compute` would run, and the most extra host memory it would need.
 
         The operands are the inputs and then the output. Only their geometry is read.
         """

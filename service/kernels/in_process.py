@@ -1,4 +1,4 @@
-"""Sends a call with checked parameters to the back end for the memory that its arrays are in."""
+"""Sends a call to a CPU or a GPU back end, depending on where its arrays are."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -48,7 +48,7 @@ def _run_directly(
     layout: Layout,
     backend_name: str,
 ) -> Array | None:
-    """The cheap call on the host: dense NumPy arrays that are all alike. None for any other."""
+    """The fast path, for dense NumPy arrays of one type, shape and strides. Otherwise None."""
     x = inputs[0]
     for each in inputs if out is None else (*inputs, out):
         if type(each) is not np.ndarray or not (each.flags.aligned and each.dtype.isnative):

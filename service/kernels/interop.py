@@ -1,4 +1,4 @@
-"""Calls on callers' GPU arrays, queued on the device and stream that their library is using."""
+"""Computes on a caller's GPU arrays, on the device and stream that their library is using."""
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -32,7 +32,7 @@ def compute(
 def launch_directly(
     inputs: Sequence[Array], out: Array | None, parameters: Parameters, layout: Layout
 ) -> Array | None:
-    """The cheap call: one kernel on dense arrays that are all alike. None for any other call."""
+    """The fast path: one kernel on dense arrays of one type, shape and strides. Otherwise None."""
     x, g = inputs[0], inputs[-1]
     library = library_of(type(x))
     if library is None or (geometry := library.geometry(x)) is None:
@@ -55,7 +55,8 @@ def launch_directly(
     try:
         launch(x_at, g_at, result_at, library.stream_handle(geometry[0]))
     except driver.DriverError:
-        with driver.on_device(geometry[0]), translated_errors():  # too slow to enter every time
+        # These contexts are too slow to enter on every call, so enter them only after a failure.
+        with driver.on_device(geometry[0]), translated_errors():
             raise
     return result
 
@@ -84,7 +85,7 @@ def _launch_for(
 def _compute_on_views(
     inputs: Sequence[Array], out: Array | None, parameters: Parameters, layout: Layout
 ) -> Array:
-    """The call that checks its arrays, and takes any strides, any plan and any library."""
+    """The slow path. It validates the arrays, and handles any strides, plan and array library."""
     library = library_of(type(inputs[0])) or CUPY
     device = inputs[0].__dlpack_device__()[1]
     given = inputs if out is None else [*inputs, out]
@@ -105,7 +106,7 @@ def _compute_on_views(
                     stream.synchronize()
     if out is not None:
         return out
-    # DLPack promises no `shape`, so only a layout with a depth asks for it.
+    # A DLPack array need not have a `shape`, so read it only if the layout has a depth.
     return from_nchw(result, layout, depth_of(inputs[0].shape, layout) if "D" in layout else 1)
 
 

@@ -16,9 +16,9 @@ from service.spec.arrays import Array
 
 # Large tiles keep rows long. The gradient needs more memory per element, so its tiles are smaller.
 _TILE_ELEMENTS, _GRADIENT_TILE_ELEMENTS = 1 << 17, 1 << 16
-# NumPy copies rows that are shorter than its buffer before it works on them. Its default is 8192.
+# NumPy copies any row that is shorter than its buffer, so use a smaller buffer than the default.
 _BUFFER_ELEMENTS = 256
-# Past this, float32 holds too few fraction bits of beta * log(D) for the accuracy bound.
+# If beta * log(D) is larger than this, float32 keeps too few fraction bits for the accuracy bound.
 _LARGEST_FAST_EXPONENT = 8
 # D is never below the bias, so with a bias this large there is no need to search for its minimum.
 _MIN_USUAL_BIAS = 0.01
@@ -77,9 +77,9 @@ class _Workspace:
         """Compute in float32 where that is accurate, and the other elements in float64."""
         remaining: Array = True
         if not self.plan.needs_float64:
-            values, d, spare = self._start(x, np.float32)
+            values, d, spare = self._compute_d(x, np.float32)
             lowest = self.plan.bias if self.plan.bias >= _MIN_USUAL_BIAS else float(d.min())
-            # Square roots suit any finite D, so the usual Beta saves a search for the maximum.
+            # Beta 0.75 uses square roots, which work for any finite D, so it needs no maximum.
             search = self.overflowed or self.plan.beta != 0.75
             highest = float(d.max()) if search else self.highest
             in_range = lowest >= self.lowest and highest <= self.highest
@@ -88,13 +88,13 @@ class _Workspace:
             np.divide(values[core], power[core], out=out, casting="unsafe")
             if in_range:
                 return
-        values, d, power = self._start(x, np.float64)
+        values, d, power = self._compute_d(x, np.float64)
         np.multiply(values, self._inverse_power(d, power), out=power)
         np.copyto(out, power[core], casting="unsafe", where=remaining)
 
     def gradient(self, x: Array, g: Array, out: Array, core: Box) -> None:
         """Compute in float64: the terms can leave float32's range when the result does not."""
-        values, d, _, leads, terms = self._start(x, np.float64)
+        values, d, _, leads, terms = self._compute_d(x, np.float64)
         power = self._inverse_power(d, leads)
         np.divide(values, d, out=terms)
         terms *= g
@@ -107,21 +107,21 @@ class _Workspace:
         terms *= self.plan.slope
         out[...] = np.subtract(leads, terms, out=leads)[core]
 
-    def _start(self, x: Array, real: type[np.floating]) -> list[Array]:
-        """Lay the memory out for `real`. Returns x in that type, D, and the spare tiles.
+    def _compute_d(self, x: Array, real: type[np.floating]) -> list[Array]:
+        """Compute D in the type `real`. Returns x in that type, D, and the spare tiles.
 
-        x is only to be read. D and the first spare tile last until the next `_region_sums`.
+        Do not write to x. The next `_region_sums` overwrites D and the first spare tile.
         """
         memory = self.memory.view(real)[: self.memory.size]
         split = (3 if self.plan.gradient else 1) * self.tile
         self.padded = list(memory[split:].reshape(3, -1))
-        values, *kept = (_like(x, tile) for tile in memory[:split].reshape(-1, self.tile))
+        values, *kept = (_view_like(x, tile) for tile in memory[:split].reshape(-1, self.tile))
         if x.dtype == real:
             values = x
         else:
             values[...] = x
         sums = self._region_sums(values, of_terms=False)
-        d, spare = (_like(x, free) for free in self.padded[:2])
+        d, spare = (_view_like(x, free) for free in self.padded[:2])
         np.multiply(sums, self.plan.scale, out=d)
         d += self.plan.bias
         return [values, d, spare, *kept]
@@ -156,7 +156,7 @@ class _Workspace:
         return values
 
 
-def _like(array: Array, memory: Array) -> Array:
+def _view_like(array: Array, memory: Array) -> Array:
     return memory[: array.size].reshape(array.shape)
 
 

@@ -15,21 +15,22 @@ def make_folder(folder: Path) -> None:
 def is_trusted(status: os.stat_result, may_be_sticky: bool = False) -> bool:
     """Whether only this user and root can write a file or a folder. Windows has no such modes.
 
-    Others can add files to a sticky folder, such as /tmp, but cannot replace those that it has.
+    `may_be_sticky` also accepts a sticky folder, such as /tmp. Others can add files to one, but
+    cannot replace the files that are already there.
     """
     if sys.platform == "win32":
         return True
     others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    is_excused = may_be_sticky and status.st_mode & stat.S_ISVTX
-    return status.st_uid in (0, os.geteuid()) and bool(is_excused or not others_can_write)
+    sticky_protects_it = may_be_sticky and status.st_mode & stat.S_ISVTX
+    return status.st_uid in (0, os.geteuid()) and bool(sticky_protects_it or not others_can_write)
 
 
 def read_trusted(path: Path) -> bytes | None:
     """The file's bytes, or None if another user could have written it or put it in its folder."""
     if sys.platform == "win32":
         return path.read_bytes()
-    # The checks are made on what is open, because whoever can write a parent folder could swap
-    # what the path leads to. A link could lead to any file, and opening a pipe could block.
+    # Check the open descriptors and not the path, because anyone who can write a parent folder
+    # could swap the file. A symbolic link could lead to any file, and opening a pipe could block.
     folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK

@@ -12,7 +12,7 @@ from service.spec.parameters import Parameters, to_float32
 LARGEST_POWER, LARGEST_TERM = 2.0**1000, 2.0**900
 
 _SMALLEST_NORMAL = 2.0**-126
-# How many rounding errors of 2^-24 the sum may have. The rest of the accuracy is for the power.
+# How many rounding errors of 2^-24 the sum may have. The rest of the error budget is for the power.
 _ALLOWED_ROUNDINGS = {DataType.FLOAT32: 120, DataType.FLOAT16: 2400, DataType.BFLOAT16: 19200}
 
 
@@ -42,7 +42,7 @@ class Sweep(NamedTuple):
         return self.behind + self.ahead + 1
 
     def mirrored(self) -> "Sweep":
-        """The sum over every element whose window holds i, which the gradient needs."""
+        """The sweep that sums every element whose window contains i. The gradient needs it."""
         return self._replace(behind=self.ahead, ahead=self.behind)
 
 
@@ -80,15 +80,15 @@ class Plan(NamedTuple):
 
     @property
     def slope(self) -> float:
-        """The factor of the gradient's sum."""
+        """The factor that multiplies the window sum in the gradient."""
         return 2 * self.scale * self.beta
 
     @property
     def float32_range(self) -> tuple[float, float]:
         """The lowest and highest D for which float32 arithmetic keeps the accuracy bound.
 
-        Between them, squares that underflowed are too small to matter, and D^-Beta is a normal
-        number. For the gradient so is D^-(Beta + 1), with and without the slope.
+        In this range, squares that underflowed are too small to matter, and D^-Beta is a normal
+        float32. For the gradient, D^-(Beta + 1) and its product with the slope are normal too.
         """
         room, exponent = 125.0, max(abs(self.beta), 1)
         if self.gradient:
@@ -106,7 +106,7 @@ def make_plan(
     data_type: DataType,
     gradient: bool,
 ) -> Plan:
-    """Plan for arrays of `shape` whose axes are the N, C, H, W axes numbered in `order`."""
+    """Make a plan. `shape` is in memory order, and `order` gives each axis's index in NCHW."""
     axes: list[Axis] = []
     for name, length in zip(order, shape, strict=True):
         axis = Axis(length, *axis_reach(parameters, name, length))
@@ -119,18 +119,20 @@ def make_plan(
     scale = to_float32(parameters.alpha) / parameters.local_size
     beta, bias = to_float32(parameters.beta), to_float32(parameters.bias)
     ordinary = all(value == 0 or _SMALLEST_NORMAL <= value < 2.0**120 for value in (scale, bias))
-    needs_float64 = not ordinary or _roundings(axes, beta, gradient) > _ALLOWED_ROUNDINGS[data_type]
+    needs_float64 = (
+        not ordinary or _worst_case_roundings(axes, beta, gradient) > _ALLOWED_ROUNDINGS[data_type]
+    )
     four_axes = (*[Axis(1)] * (4 - len(axes)), *axes)
     return Plan(four_axes, data_type, gradient, scale, beta, bias, needs_float64)
 
 
 def axis_reach(parameters: Parameters, axis: int, length: int) -> tuple[int, int]:
-    """Elements behind and ahead on one of the N, C, H, W axes, as far as the tensor has them."""
+    """How far the window reaches behind and ahead on an NCHW axis, clipped to the axis's length."""
     behind, ahead = parameters.reach if axis in parameters.windowed_axes else (0, 0)
     return min(behind, length - 1), min(ahead, length - 1)
 
 
-def _roundings(axes: list[Axis], beta: float, gradient: bool) -> float:
+def _worst_case_roundings(axes: list[Axis], beta: float, gradient: bool) -> float:
     """Count float32's rounding errors at worst. The power multiplies those of D by Beta."""
     additions = sum(min(axis.window - 1, max(16, 2 * axis.window.bit_length())) for axis in axes)
     return (additions + 6) * (abs(beta) + (2 if gradient else 0))

@@ -20,11 +20,11 @@ from service.spec.parameters import Parameters
 
 Value: TypeAlias = Any  # whatever stands for a tensor in a builder's graph
 
-_MAX_DIRECT = 5  # a longer window is summed from two of half its length
-_END = 2**63 - 1
+_MAX_DIRECT_WINDOW = 5  # a longer window is summed from two of half its length
+_SLICE_TO_END = 2**63 - 1
 # With an Alpha up to this, D fits float16 for activations up to 10,000.
 _MAX_FLOAT16_ALPHA = 6e-4
-# Beside a smaller Bias, the squares that underflow float16 would matter.
+# If Bias is smaller than this, the squares that underflow in float16 affect the result.
 _MIN_FLOAT16_BIAS = 1 / 16
 
 
@@ -89,7 +89,7 @@ class Builder(ABC):
         """Sum `size` neighbours along the axis, wherever that many fit."""
         if size == 1:
             return x
-        run = size // 2 if size > _MAX_DIRECT else 1
+        run = size // 2 if size > _MAX_DIRECT_WINDOW else 1
         runs = self._window_sums(x, axis, run)
         parts = [self.trim(runs, axis, at, size - run - at) for at in range(0, size - run + 1, run)]
         if size % run:
@@ -120,7 +120,7 @@ def reduction(parameters: Parameters) -> float:
     alpha, bias = parameters.alpha, parameters.bias
     if alpha <= 0 or bias < 0:
         return 1.0
-    # Without a Bias to hide them, squares must not underflow by being scaled down.
+    # Underflow matters when Bias is near 0, so keep a small Alpha from scaling the squares down.
     if bias < 1e-30:
         return alpha
     for_float16 = min(alpha / _MAX_FLOAT16_ALPHA, bias / _MIN_FLOAT16_BIAS)
@@ -153,7 +153,7 @@ class OnnxBuilder(Builder):
         return self.apply("Pad", x, self.integers(*pads), mode="constant")
 
     def trim(self, x: Value, axis: int, front: int, back: int) -> Value:
-        end = -back or _END  # counted from the end, which suits a size that is not fixed
+        end = -back or _SLICE_TO_END  # counted from the end, because the size may not be fixed
         if self.opset < 10:
             return self.apply("Slice", x, starts=[front], ends=[end], axes=[axis])
         return self.apply("Slice", x, *map(self.integers, (front, end, axis)))

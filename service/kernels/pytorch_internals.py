@@ -1,6 +1,6 @@
-"""Every private name that is read from PyTorch.
+"""All the private PyTorch names that this project reads.
 
-They are used only to save time. If a release lacks one, a slower public route is taken.
+They only make calls faster. If a PyTorch release lacks one, the code uses a slower, public API.
 """
 
 import warnings
@@ -51,8 +51,8 @@ def has_tangent(tensor: Tensor) -> bool:
 
 
 def stream_getter() -> Callable[[int], int]:
-    """A function from a GPU's number to the handle of its current stream. CPU builds have none."""
-    # The public way builds an object, which costs as much as a launch.
+    """Return a function that gives the handle of a GPU's current stream. CPU builds have none."""
+    # The public function builds a Stream object, which is too slow to do for every launch.
     getter: Callable[[int], int] = _find(
         "torch._C:_cuda_getCurrentRawStream",
         lambda device: torch.cuda.current_stream(device).cuda_stream,

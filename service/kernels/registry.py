@@ -56,7 +56,7 @@ def choose(
 ) -> Choice:
     """The named back end, or for "auto" the first of the candidates that can run.
 
-    `prepare` gets each one before its self-test, so that a server can compile in its own way.
+    `prepare` is called on each back end before its self-test, so a server can compile it first.
     """
     if not isinstance(name, str) or (name != "auto" and name not in BACKENDS):
         raise BackendUnavailableError(
@@ -66,7 +66,7 @@ def choose(
     warn = name == "auto" and not prepare  # any other caller reports the reason itself
     for candidate in candidates if name == "auto" else (name,):
         if prepare:
-            with suppress(Exception):  # the self-test then meets the same fault, and names it
+            with suppress(Exception):  # `_load` then hits the same error, and reports it
                 prepare(construct(candidate))
         if candidate not in _loaded:
             with _loading:
@@ -96,7 +96,7 @@ def construct(name: str) -> Backend:
 
 def _load(name: str, warn: bool = False) -> Backend | str:
     """The back end, or why it cannot run."""
-    thread_count()  # a bad LRN_THREADS is the caller's error, and no reason to pass over a back end
+    thread_count()  # raise here if LRN_THREADS is bad, so that the back end is not blamed for it
     try:
         backend = construct(name)
         _self_test(backend)
@@ -122,7 +122,7 @@ def _self_test(backend: Backend) -> None:
         raise BackendUnavailableError("its self-test gave a wrong result")
 
 
-# Locks that a fork waits for, in this order. A child that inherited one in use would hang on it.
+# A fork first acquires these locks, in order, because a child that inherited a held one would hang.
 # A back end adds its compiler's lock when it is imported.
 FORK_LOCKS: list[Any] = [_loading]
 _held_for_fork: list[Any] = []

@@ -12,12 +12,12 @@ from service.spec.parameters import checked, scalar, whole_number
 MAX_THREADS = 4096
 
 _chosen: int | None = None
-_call_bound = ContextVar("lrn_call_bound", default=MAX_THREADS)
+_call_limit = ContextVar("lrn_call_bound", default=MAX_THREADS)
 
 
 def thread_count() -> int:
     """The most threads that a call made here and now may use, the caller's own included."""
-    return min(_chosen or default_thread_count(), _call_bound.get())
+    return min(_chosen or default_thread_count(), _call_limit.get())
 
 
 def set_thread_count(count: int | None) -> None:
@@ -28,17 +28,17 @@ def set_thread_count(count: int | None) -> None:
 
 @contextmanager
 def at_most(count: int) -> Iterator[None]:
-    """Bound the calls that this thread makes within the block further."""
-    token = _call_bound.set(min(count, _call_bound.get()))
+    """Within the block, limit each call that this thread makes to `count` threads or fewer."""
+    token = _call_limit.set(min(count, _call_limit.get()))
     try:
         yield
     finally:
-        _call_bound.reset(token)
+        _call_limit.reset(token)
 
 
 @cache
 def default_thread_count() -> int:
-    """LRN_THREADS, else OMP_NUM_THREADS, else the usable cores. They are read once."""
+    """The count from LRN_THREADS, or else OMP_NUM_THREADS, or else the number of usable cores."""
     if ours := os.environ.get("LRN_THREADS", "").strip():
         return checked("LRN_THREADS", whole_number, scalar(ours), 1, MAX_THREADS)
     # OpenMP takes a list, with a count for each level of nesting, and ignores a bad value.

@@ -1,4 +1,7 @@
-"""Cuts a plan into boxes that fit a CPU cache. Each is computed alone, with a halo round it."""
+"""Cuts a plan into tiles that fit a CPU cache, and that can be computed independently.
+
+A tile writes its core. It reads its box, which is the core plus a halo of neighbouring elements.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +14,7 @@ from service.kernels.plan import Axis, Plan
 Box = tuple[slice, ...]
 
 _MIN_RUN = 256  # shorter contiguous runs waste cache lines and vector loops
-_MIN_CORE_PER_HALO = 6  # halos are computed twice, so keep them small beside the core
+_MIN_CORE_PER_HALO = 6  # halos are computed twice, so keep them much smaller than the core
 
 
 class Block(NamedTuple):
@@ -30,7 +33,7 @@ class Cut(NamedTuple):
 
     @classmethod
     def whole(cls, axis: Axis, gradient: bool) -> "Cut":
-        """The axis in one piece. A gradient's halo also holds its neighbours' windows."""
+        """The axis uncut. A gradient has a wider halo, since it needs its neighbours' sums too."""
         length, behind, ahead = axis
         return cls(length, length, *((behind + ahead,) * 2 if gradient else (behind, ahead)))
 
