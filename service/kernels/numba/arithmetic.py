@@ -1,7 +1,8 @@
 """The operator's arithmetic on one vector, in float32 or in float64.
 
-Float32 gives NaN wherever it cannot keep the accuracy bound. The NaN reaches exactly the outputs
-that depend on that value, and the back end computes those again in float64, which holds any D.
+The float32 code gives NaN wherever it cannot keep the accuracy bound. The NaN reaches exactly the
+outputs that depend on that value. The back end then repairs those outputs: it computes them again
+in float64, whose range is enough for any D.
 """
 
 import math
@@ -18,7 +19,6 @@ from service.kernels.numba.simd import (
     Vector,
     all_lanes,
     all_of_first,
-    by_types,
     clamp,
     convert,
     filled,
@@ -28,6 +28,7 @@ from service.kernels.numba.simd import (
     magnitude,
     polynomial,
     reinterpret,
+    select_by_types,
     where,
 )
 from service.kernels.plan import LARGEST_POWER, LARGEST_TERM, Plan
@@ -58,8 +59,8 @@ _SQRT_HALF_BITS, _SQRT_HALF_BITS_FLOAT64 = 0x3F3504F3, 0x3FE6A09E667F3BCD
 # Adding one of these rounds a float to a whole number, and leaves that number in the low bits.
 _ROUNDER, _ROUNDER_FLOAT64 = 1.5 * 2**23, 1.5 * 2**52
 _LARGEST_EXPONENT = math.log2(LARGEST_POWER)
-# In float32 the gradient's terms are summed this much larger than they are, so that one which
-# underflows is too small to matter. An overflow needs no test, because it shows in the result.
+# In float32, scale the gradient's terms up by this factor before summing them. A term that still
+# underflows is then too small to matter. Overflow needs no test, because it shows in the result.
 _TERM_SCALE = 2.0**48
 
 # For Beta 0.75, a rough D^-0.25 is cubed, and a polynomial in its error corrects that.
@@ -71,7 +72,7 @@ if HAS_AVX:
     _CORRECTIONS = (_LINEAR, _NONE, _NONE) if IS_AVX512 else (_QUADRATIC, _LINEAR, _NONE)
 
     @inlined
-    def _three_quarters(d: Vector, correction: Polynomial) -> Vector:
+    def _power_minus_three_quarters(d: Vector, correction: Polynomial) -> Vector:
         inverse_root = avx.rough_inverse_sqrt(d)
         if len(correction) == 1:  # with no correction, this product has the smaller error
             return inverse_root * avx.rough_inverse_sqrt(d * inverse_root)
@@ -79,7 +80,7 @@ if HAS_AVX:
 
     @inlined
     def _surely_in_range(d: Vector, count: int, c: "Constants") -> Any:
-        """Positive floats are ordered as their bits are. A NaN or a negative D has larger ones."""
+        """Compare D's bits as unsigned integers. Positive floats sort before NaN and negatives."""
         low = reinterpret(filled(np.float32(c.lowest))) + 1
         high = reinterpret(filled(np.float32(c.highest)))
         return avx.all_below(reinterpret(d) - low, where(high > low, high - low, 0))
@@ -88,8 +89,8 @@ else:
     _CORRECTIONS = tuple(_fit(lambda t: (1 + t) ** -0.75, -0.16, 0.16, n) for n in (6, 3, 3))
 
     @inlined
-    def _three_quarters(d: Vector, correction: Polynomial) -> Vector:
-        # A float's bits are nearly its logarithm, so this root is right to within 4%.
+    def _power_minus_three_quarters(d: Vector, correction: Polynomial) -> Vector:
+        # A float's bits approximate its logarithm, so this gives D^-0.25 to within 4%.
         root = reinterpret(_INVERSE_FOURTH_ROOT_BITS - (reinterpret(d) >> 2))
         return _corrected_cube(root, d, correction)
 
@@ -104,8 +105,8 @@ def _corrected_cube(root: Vector, d: Vector, correction: Polynomial) -> Vector:
     return square * root * polynomial(correction, fma(d * square, square, -1))
 
 
-# The 16-bit types need only 1 ulp, so shorter polynomials do. Beta multiplies the logarithm's
-# error, so beyond this Beta they get float32's.
+# The 16-bit types need only be accurate to 1 ulp, so they use shorter polynomials. Beta multiplies
+# the logarithm's error, so above this Beta they use float32's polynomials instead.
 MAX_BETA_FOR_SHORT_POLYNOMIALS = 2
 _POLYNOMIALS = {
     DataType.FLOAT32: (_CORRECTIONS[0], _LOG2, _EXP2),
@@ -118,14 +119,14 @@ class Constants(NamedTuple):
     scale: float
     beta: float
     bias: float
-    slope: float
+    slope: float  # the plan's slope, negated
     lowest: float  # the range of D for float32
     highest: float
     power_of_zero: float
     sign_if_negative: float  # of the power of a negative D: 1, -1 or NaN
-    usual_beta: bool
-    # As arguments these stay in registers. As literals, LLVM would load them for every vector.
-    # Their lengths are part of a kernel's signature, so a test of a length costs nothing.
+    beta_is_three_quarters: bool
+    # The polynomials are arguments so that they stay in registers. LLVM would reload literals for
+    # every vector. Their lengths are part of a kernel's signature, so testing a length is free.
     three_quarters: Polynomial
     log2: Polynomial
     exp2: Polynomial
@@ -134,8 +135,8 @@ class Constants(NamedTuple):
     def of(cls, plan: Plan) -> "Constants":
         lowest, highest = plan.float32_range
         if plan.gradient and plan.slope:
-            # What a term loses to underflow is multiplied by at most the sum of squares, which is
-            # below D / scale. Bounding D keeps a whole region's loss under the result's last bit.
+            # A term's underflow error is multiplied by at most the sum of squares, which is below
+            # D / scale. Limit D so that a whole region's error stays under the result's last bit.
             highest = min(highest, plan.scale * _TERM_SCALE / plan.region_size)
         may_be_short = abs(plan.beta) <= MAX_BETA_FOR_SHORT_POLYNOMIALS
         three_quarters, log2, exp2 = _POLYNOMIALS[
@@ -150,7 +151,7 @@ class Constants(NamedTuple):
             highest,
             power_of_zero=math.inf if plan.beta > 0 else 0.0,
             sign_if_negative={0.0: 1.0, 1.0: -1.0}.get(plan.beta % 2, math.nan),
-            usual_beta=plan.beta == 0.75,
+            beta_is_three_quarters=plan.beta == 0.75,
             three_quarters=three_quarters,
             log2=log2,
             exp2=exp2,
@@ -173,7 +174,8 @@ def _any_power(d: Vector, c: Constants) -> Vector:
         rounded = fma(log, minus_beta, _ROUNDER)
         fraction = fma(log, minus_beta, _ROUNDER - rounded)
     else:
-        # The top 12 bits of Beta times the exponent are exact, so a large D costs no accuracy.
+        # Split off Beta's top 12 bits. Their product with the exponent is exact, so a large D
+        # loses no accuracy.
         high = reinterpret(reinterpret(minus_beta) & -4096)
         rest = fma(minus_beta * t, polynomial(c.log2, t), (minus_beta - high) * whole_log)
         rounded = fma(high, whole_log, rest) + _ROUNDER
@@ -183,7 +185,11 @@ def _any_power(d: Vector, c: Constants) -> Vector:
 
 def _inverse_power_float32(sums: Vector, count: int, c: Constants) -> tuple[Vector, bool]:
     d = fma(sums, c.scale, c.bias)
-    power = _three_quarters(d, c.three_quarters) if c.usual_beta else _any_power(d, c)
+    power = (
+        _power_minus_three_quarters(d, c.three_quarters)
+        if c.beta_is_three_quarters
+        else _any_power(d, c)
+    )
     if _surely_in_range(d, count, c):
         return power, True
     in_range = (d > c.lowest) & (d < c.highest)
@@ -209,7 +215,7 @@ def _inverse_power_float64(sums: Vector, count: int, c: Constants) -> tuple[Vect
 
 
 # Returns (Bias + scale * sums)^-Beta, and whether its first `count` lanes need no repair.
-inverse_power = by_types(_in_float32, _inverse_power_float32, _inverse_power_float64)
+inverse_power = select_by_types(_in_float32, _inverse_power_float32, _inverse_power_float64)
 
 
 def _term_float32(sums: Vector, power: Vector, x: Vector, g: Vector, c: Constants) -> Vector:
@@ -222,8 +228,8 @@ def _term_float64(sums: Vector, power: Vector, x: Vector, g: Vector, c: Constant
     return where(magnitude(ratio) < np.inf, clamp(term, LARGEST_TERM), term)
 
 
-# Returns slope * g * x / D^(Beta + 1), given D^-Beta, in the units that `gradient_result` takes.
-gradient_term = by_types(_in_float32, _term_float32, _term_float64)
+# Returns slope * g * x / D^(Beta + 1), given D^-Beta. In float32 it is multiplied by _TERM_SCALE.
+gradient_term = select_by_types(_in_float32, _term_float32, _term_float64)
 
 
 def _result_float32(terms: Vector, x: Vector, lead: Vector, count: int) -> tuple[Vector, bool]:
@@ -239,4 +245,5 @@ def _result_float64(terms: Vector, x: Vector, lead: Vector, count: int) -> tuple
 
 
 # Returns lead + x * a region's sum of terms, and whether its first `count` lanes need no repair.
-gradient_result = by_types(_in_float32, _result_float32, _result_float64)
+# The lead is the gradient's leading part, g / D^Beta.
+gradient_result = select_by_types(_in_float32, _result_float32, _result_float64)

@@ -34,7 +34,7 @@ def _estimate(builder: Any, register: Any) -> Any:
 def rough_inverse_sqrt(_context: Any, vector: Any) -> Any:
     """1 / sqrt of float32 lanes, to within 2^-14 with AVX-512, and otherwise 1.5 * 2^-12.
 
-    Makers differ in the last bits.
+    The last bits differ between processor vendors.
     """
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:

@@ -74,7 +74,7 @@ def writable_folder() -> Path | None:
 def _folders() -> Iterator[Path]:
     """Where kernels may be kept, in order of preference.
 
-    Each is a folder that only this module creates, so its mode never comes from a lax umask.
+    Only this module creates these folders, so a permissive umask never decides their mode.
     """
     if not internals.CAN_STORE:
         return
@@ -90,7 +90,7 @@ def _is_writable(folder: Path) -> bool:
     try:
         make_folder(folder)
         if not is_trusted(folder.stat()):
-            _warn_of(folder)
+            _warn_untrusted(folder)
             return False
         # tempfile would keep retrying in a folder that Windows denies.
         (probe := folder / f"{uuid.uuid4().hex}.tmp").touch()
@@ -101,7 +101,7 @@ def _is_writable(folder: Path) -> bool:
 
 
 @cache
-def _warn_of(folder: Path) -> None:
+def _warn_untrusted(folder: Path) -> None:
     _logger.warning("the kernel cache %s is not used, because another user can write it", folder)
 
 
@@ -110,7 +110,7 @@ def _read(name: str) -> bytes | None:
     for folder in _folders():
         with suppress(OSError, EOFError, zlib.error):
             if packed := read_trusted(folder / name):
-                return gzip.decompress(packed)  # which checks a CRC
+                return gzip.decompress(packed)  # gzip's CRC catches a damaged file
         if _is_writable(folder):
             break
     return None
@@ -140,5 +140,5 @@ def _stamp() -> bytes:
     return digest.digest()
 
 
-# Taken on import, since the files may be upgraded while this process runs the old code.
+# Compute this on import, since the files may be upgraded while this process runs the old code.
 _STAMP = _stamp()

@@ -1,4 +1,4 @@
-"""Fills the disk cache from a child process, since Numba's compiler holds the GIL for seconds."""
+"""Fills the disk cache from a child process, since Numba holds the GIL while it compiles."""
 
 import logging
 import os
@@ -14,7 +14,10 @@ _logger = logging.getLogger("lrn")
 
 
 def compile_in_child(plan: Plan, background: bool) -> None:
-    """Wait for the child. If it fails, the caller's own compile succeeds or gives the reason."""
+    """Compile the plan's kernels in a child process, and wait for it.
+
+    A failure is ignored: the caller then compiles them itself, and sees any error.
+    """
     # Importing Numba is slow, so the child lowers its priority first.
     program = "import os; os.nice(19); " if background and hasattr(os, "nice") else ""
     program += f"import sys; sys.path[:] = {sys.path!a}; import {__name__} as it; it.child_main()"
@@ -32,8 +35,8 @@ def compile_in_child(plan: Plan, background: bool) -> None:
 
 def child_main() -> None:
     plan = pickle.load(sys.stdin.buffer)
-    # On Windows a pending read of standard input blocks the loading of libraries. There an
-    # orphan just finishes its compile.
+    # On Windows, a pending read of standard input blocks the loading of libraries. So there the
+    # child does not watch its parent, and finishes compiling even if the parent dies.
     if sys.platform != "win32":
         threading.Thread(target=_exit_with_parent, daemon=True).start()
     for each in passes_for(plan):

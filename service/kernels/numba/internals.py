@@ -1,6 +1,7 @@
-"""Every private name of Numba's that is used. If one is missing, the public way is taken.
+"""All the private Numba names that this project uses.
 
-That way is slower to start: nothing is kept on disk, so each process compiles for itself.
+If one is missing, the code uses only Numba's public API. Nothing is then cached on disk, so each
+process compiles the kernels for itself, and starts more slowly.
 """
 
 import logging
@@ -27,7 +28,7 @@ _logger = logging.getLogger("lrn")
 
 
 def _look_up() -> dict[str, Any]:
-    """All of the names, or none."""
+    """Resolve all the private names. Returns an empty dict if any of them is missing."""
     try:
         return {key: resolve_name(path) for key, path in PRIVATE_NAMES.items()}
     except (ImportError, AttributeError) as error:
@@ -49,7 +50,7 @@ LEAN_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True} if _found else {}
 
 
 def compile_function(function: Any, signature: tuple[Any, ...]) -> tuple[Any, bytes | None]:
-    """Returns what to call, and the compiled code for `restore` if that can be had."""
+    """Returns the callable, and its serialised code for `restore` if Numba can provide that."""
     function.compile(signature)
     if not CAN_STORE:
         return function, None
@@ -58,6 +59,6 @@ def compile_function(function: Any, signature: tuple[Any, ...]) -> tuple[Any, by
 
 
 def restore(code: bytes) -> Any:
-    """What to call, from the code that `compile_function` gave in any process."""
+    """Rebuild the callable from code that `compile_function` returned, in any process."""
     _found["refresh"](_found["context"])
     return _found["rebuild"](_found["context"], *pickle.loads(code)).entry_point

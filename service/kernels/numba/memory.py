@@ -2,7 +2,7 @@
 """Moves vectors to and from memory, through raw pointers.
 
 Unlike an array, a pointer has no test for a negative index, and needs no second compile when it is
-read-only. The types that Numba lacks travel as their bits, and are float32 once loaded.
+read-only. Numba has no 16-bit floats, so they are passed as integers and loaded as float32.
 """
 
 from typing import Any, TypeAlias

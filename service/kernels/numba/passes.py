@@ -26,7 +26,7 @@ _STORED_AS = {
 }
 _TILE_ELEMENTS = 1 << 13
 _MIN_BYTES_PAST_CACHE = 16 << 20  # a smaller output may still be cached when it is next read
-_MIN_ELEMENTS_PER_THREAD = 1 << 19  # for fewer, waking a thread takes longer than the work
+_MIN_ELEMENTS_PER_THREAD = 1 << 19  # with fewer, waking a thread takes longer than the work
 _MAX_SHARED_SCRATCH = 16 << 20  # bytes for all threads together; large tiles get fewer threads
 _MAX_RING = 1 << 20  # elements; a gradient that needs a longer ring buffer uses tiles
 _CACHE_LINE = 64
@@ -54,9 +54,9 @@ class Pass(NamedTuple):
 
 @lru_cache(maxsize=512)
 def passes_for(plan: Plan) -> tuple[Pass, ...]:
-    """The passes in order. The second runs only if needed, and redoes what is not finite.
+    """The passes in order. The second runs only if needed, and recomputes non-finite results.
 
-    There are none if the processor cannot run them. NumPy does the work then.
+    Returns no passes if the processor cannot convert float16. The back end then uses NumPy.
     """
     if plan.data_type is DataType.FLOAT16 and not processor.CONVERTS_FLOAT16:
         return ()

@@ -1,4 +1,4 @@
-"""What the processor that Numba compiles for can do. NUMBA_CPU_NAME may name another one."""
+"""Detects the features of Numba's target processor: the host, unless NUMBA_CPU_NAME is set."""
 
 import numba
 from llvmlite import binding
@@ -26,7 +26,7 @@ def _features() -> str:
 
 
 def _probe_assembly(triple: str, name: str, features: str) -> str:
-    """Compile a small function, because only LLVM knows which features a name implies."""
+    """Compile a small function, because only LLVM knows which features a CPU name implies."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     machine = binding.Target.from_triple(triple).create_target_machine(name, features)
@@ -39,7 +39,7 @@ TARGET = (
     _features(),
 )
 _ASSEMBLY = _probe_assembly(*TARGET)
-# Without an instruction for it, LLVM calls a library function that Numba lacks, and aborts.
+# With no instruction to convert float16, LLVM calls a function that Numba lacks, and aborts.
 CONVERTS_FLOAT16 = "hfsf2" not in _ASSEMBLY and "h2f" not in _ASSEMBLY
 IS_AVX512 = "zmm" in _ASSEMBLY  # registers of 16 floats
 IS_AVX = "ymm" in _ASSEMBLY and not IS_AVX512  # AVX or AVX2, with registers of 8 floats

@@ -1,9 +1,9 @@
 # mypy: disallow-subclassing-any=false, disallow-untyped-decorators=false
 """A SIMD vector type for Numba, with Python's operators. A scalar operand fills every lane.
 
-LLVM maps a vector onto whatever registers the processor has. Writing the loops in vectors, instead
-of leaving that to LLVM, compiles several times faster and gives every element the same arithmetic
-wherever it lies. A mask is a vector of booleans.
+LLVM maps a vector onto whatever registers the processor has. Loops that are written in vectors
+compile faster than loops that LLVM must vectorise, and they give every element the same arithmetic
+wherever it lies in the array. A mask is a vector of booleans.
 """
 
 import math
@@ -51,7 +51,7 @@ def inlined(function: Function) -> Function:
     return cast(Function, register_jitable(**_INLINED)(function))
 
 
-def by_types(test: Callable[..., bool], chosen: Function, otherwise: Function) -> Function:
+def select_by_types(test: Callable[..., bool], chosen: Function, otherwise: Function) -> Function:
     """An inlined function whose body is picked by a test of its arguments' Numba types."""
 
     @wraps(chosen)
@@ -251,7 +251,7 @@ def reinterpret(_context: Any, vector: Any) -> Any:
 
 @intrinsic
 def convert(_context: Any, vector: Any, like: Any) -> Any:
-    """Floats, or integers that fit in 32 bits, as floats of the type that `like` holds."""
+    """Convert floats, or integers that fit in 32 bits, to the float type that `like` holds."""
     result = VectorType(like.dtype)
 
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:

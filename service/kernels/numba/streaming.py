@@ -30,9 +30,9 @@ from service.kernels.numba.processor import IS_AVX
 from service.kernels.numba.simd import LANES, Vector, entry_point, inlined
 from service.kernels.numba.sums import NO_RING, Source, Window, for_each_sum
 
-GRADIENT_STEP = 1024  # the gradient makes this many terms, and then turns them into results
+GRADIENT_STEP = 1024  # the gradient computes this many terms at a time, and then their results
 _PREFETCH_DISTANCE = 1024  # elements past the newest one that a window reads
-_COLUMNS = 1 << 13  # a window of rows this long stays in the L2 cache
+_COLUMNS = 1 << 13  # with rows of this length, all the rows of a window fit in the L2 cache
 
 
 @inlined
@@ -58,7 +58,7 @@ def forward_stream(
 ) -> bool:
     x, y = pointer(addresses[0], element), pointer(addresses[2], element)
     start, stop = share
-    # A single AVX thread gains nothing by bypassing the cache, as it cannot saturate the memory.
+    # One AVX thread cannot saturate the memory bus, so it gains nothing by bypassing the cache.
     # It can even lose, because loads stall behind such stores if their low 12 address bits match.
     past_cache &= not (IS_AVX and stop - start == window.size)
     phase = addresses[2] // item_size(y)
@@ -113,9 +113,10 @@ def gradient_stream(
     past_cache: bool,
     ring: int,
 ) -> bool:
-    """A result is its lead, g / D^Beta, plus x times a window's sum of terms.
+    """Compute each result as its lead, g / D^Beta, plus x times a window's sum of terms.
 
-    Leads and terms are made a window's reach ahead of the results, and wait in two ring buffers.
+    A result needs the terms of later elements too. So the leads and terms are computed ahead of the
+    results, and kept in two ring buffers.
     """
     x, g = pointer(addresses[0], element), pointer(addresses[1], element)
     y, terms = pointer(addresses[2], element), pointer(addresses[3], np.float32(0))

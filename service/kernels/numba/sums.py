@@ -12,13 +12,13 @@ from service.kernels.numba.memory import Pointer, load, load_lanes, store
 from service.kernels.numba.simd import (
     LANES,
     Vector,
-    by_types,
     compiled,
     convert,
     filled,
     fma,
     inlined,
     lane_numbers,
+    select_by_types,
     where,
 )
 
@@ -29,7 +29,10 @@ _MIN_LINES_PER_VECTOR = 6  # fewer lines than this are quicker to sum one at a t
 
 
 class Window(NamedTuple):
-    """A window over the flat array, in elements. Its taps stop at the ends of each period."""
+    """A window over the flat array, measured in elements.
+
+    The elements that it adds are its taps. They never cross the start or the end of a period.
+    """
 
     size: int  # of the array
     period: int  # length * inner
@@ -42,7 +45,7 @@ class Source(NamedTuple):
     """What a window sums."""
 
     values: Pointer
-    ring: int  # a ring buffer's length less 1, to mask indices with, or else NO_RING
+    ring: int  # the index mask of a ring buffer (its length minus 1), or NO_RING
     squared: bool
 
 
@@ -70,7 +73,7 @@ def _sum_at_edge(source: Source, at: int, positions: Vector, window: Window) -> 
     total = convert(filled(0.0), load(source.values, 0, 0))  # zeros of the type that a load gives
     offset = -behind
     if behind <= at <= size - LANES - ahead:  # so whole vectors can be read
-        # A tap can leave its period on one side only, so one comparison tells.
+        # A tap can leave its period on one side only, so one comparison is enough.
         while offset < 0:
             tap = load(source.values, (at + offset) & source.ring, LANES)
             total = _add(total, where(positions > -1 - offset, tap, 0), source)
@@ -132,7 +135,7 @@ def for_each_sum(
 
 
 @inlined
-def _keep(at: int, sums: Vector, count: int, destination: Pointer) -> bool:
+def _store_sums(at: int, sums: Vector, count: int, destination: Pointer) -> bool:
     store(destination, at, sums, count)
     return True
 
@@ -153,9 +156,9 @@ def _write_many(sums: Pointer, at: int, value: Any, lines: Any) -> None:
     store(sums, at, convert(value, sums), lines)
 
 
-# A long sum runs in float64: in a vector of neighbouring lines, or a scalar if `lines` is None.
-_read = by_types(lambda *given: given[-1] == types.none, _read_one, _read_many)
-_write = by_types(lambda *given: given[-1] == types.none, _write_one, _write_many)
+# Long windows are summed in float64: several lines in a vector, or one line if `lines` is None.
+_read = select_by_types(lambda *given: given[-1] == types.none, _read_one, _read_many)
+_write = select_by_types(lambda *given: given[-1] == types.none, _write_one, _write_many)
 
 
 @inlined
@@ -194,7 +197,7 @@ def sum_axis(source: Pointer, sums: Pointer, window: Window) -> None:
     """Store the sums of a window of any length."""
     size, period, stride, behind, ahead = window
     if behind + ahead < MAX_SHORT_WINDOW * stride and period < MAX_SHORT_PERIOD:
-        for_each_sum(Source(source, NO_RING, False), window, 0, size, 0, _keep, sums)
+        for_each_sum(Source(source, NO_RING, False), window, 0, size, 0, _store_sums, sums)
         return
     for start in range(0, size, period):
         if stride == 1:  # a constant stride lets LLVM unroll the loops

@@ -1,7 +1,7 @@
-"""Threads that take shares of a call's work, and never write after that call has ended.
+"""A pool of threads that share a call's work, and never write after that call has ended.
 
 Numba's parallel mode aborts the process when two threads enter it at once. The pools of
-concurrent.futures refuse work once the main thread has ended, and Ctrl-C can spoil their locks.
+concurrent.futures refuse work once the main thread has ended, and Ctrl-C can break their locks.
 """
 
 import os
@@ -64,7 +64,7 @@ if hasattr(os, "register_at_fork"):  # a forked child has none of its parent's t
 
 
 def run_all(works: Sequence[Callable[[], bool]]) -> bool:
-    """Run the works side by side, and return whether all gave True.
+    """Run the functions in parallel, and return whether they all returned True.
 
     The caller does every share that no helper has taken, so it never waits for a busy pool.
     """

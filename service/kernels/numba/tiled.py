@@ -41,7 +41,7 @@ from service.kernels.numba.sums import Window, sum_axis
 LENGTH, STEP, BEFORE, AFTER, BEHIND, AHEAD = range(6)
 # Offsets into the table that describes one tile: four starts and four sizes for each part.
 BOX, CORE, START, SIZE = 0, 8, 0, 4
-TILE_TABLE_BYTES = 16 * 8  # the table opens a thread's scratch
+TILE_TABLE_BYTES = 16 * 8  # this table is at the start of a thread's scratch memory
 
 
 @compiled
@@ -130,7 +130,7 @@ def _square_box(x: Pointer, squares: Pointer, geometry: Any, tile: Pointer) -> N
 
 @inlined
 def _write(y: Pointer, at: int, result: Vector, count: int, repair: bool) -> None:
-    """Store results. A repair leaves the finite ones as they are."""
+    """Store results. A repair pass overwrites only the values that are not finite."""
     if repair:
         old = convert(load(y, at, count), result)
         result = where(magnitude(old) < np.inf, old, result)
