@@ -1,18 +1,18 @@
 """The kernels on PyTorch's tensors, for `service.torch` and `service.kernels`.
 
-Start with `operators`, which picks the way that a call goes: `direct` to a kernel, through a
-registered operator when a tracer is watching, or to PyTorch's own operations in `composite`.
+Start with `operators`, which sends each call one of three ways: straight to a kernel (`direct`),
+through a registered operator if a tracer is active, or to PyTorch's own operations (`composite`).
 """
 
 import sys
 
 
 def is_loaded() -> bool:
-    """Whether the program has imported PyTorch. Unlike this package's modules, it never does."""
+    """Whether the program has imported PyTorch. Calling this does not import it."""
     return sys.modules.get("torch") is not None
 
 
-# torch.compile fails on sys.modules if that holds a lazy module, as CuPy's are. This mark is
-# `torch.compiler.assume_constant_result`, which cannot be called without importing PyTorch.
-# Only NumPy arrays in compiled code rely on it: a tensor is recognised before this is called.
+# Keep torch.compile from tracing `is_loaded`, since it fails if sys.modules holds a lazy module, as
+# it does with CuPy. `torch.compiler.assume_constant_result` sets the same attribute, but needs
+# PyTorch to be imported. This matters only for NumPy arrays: tensors never reach `is_loaded`.
 is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]

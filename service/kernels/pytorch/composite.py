@@ -1,6 +1,6 @@
 """The operator and its gradient, composed of PyTorch's own operations in the portable form.
 
-These serve what the kernels cannot: other types and devices, higher derivatives, and ONNX export.
+This handles what the kernels cannot: other types and devices, higher derivatives, and ONNX export.
 Tensors are (N, C, ...) across channels, and (N, C, H, W) for the other regions.
 """
 
@@ -35,7 +35,7 @@ def compute(tensors: Sequence[Tensor], parameters: Parameters) -> Tensor:
     if len(tensors) == 2:
         size, alpha, beta, _ = parameters[:4]
         behind, ahead = parameters.reach
-        # The sum is over the windows that hold an element, so its own window is mirrored.
+        # Sum over every window that contains an element. That swaps `behind` and `ahead`.
         terms = builder.region_sums(result * x / reduced_d, parameters, ahead, behind)
         result = result - 2 * alpha * beta / size / portable.reduction(parameters) * x * terms
     return result.to(tensors[0].dtype)
@@ -52,7 +52,7 @@ class _TensorBuilder(portable.Builder):
 
     def number(self, value: float) -> Any:
         # The dynamo exporter drops a step whose scalar is only close to 0 or 1, such as adding a
-        # Bias of 1e-8. It does not take a tensor for a scalar.
+        # Bias of 1e-8. It keeps the step if the constant is a tensor instead.
         if min(abs(value), abs(value - 1)) < 1e-4 and value not in (0, 1):
             return self._x.new_full([1] * self._x.dim(), value)
         return value

@@ -34,7 +34,7 @@ def is_intercepted(tensors: Sequence[Any]) -> bool:
         return True
     try:
         for each in tensors:
-            # Autograd passes some gradients of zeros with no memory, at address 0.
+            # Autograd can pass an all-zero gradient that has no memory. Its address is 0.
             if isinstance(each, Tensor) and (
                 type(each).__torch_dispatch__ is not Tensor.__torch_dispatch__
                 or not each.data_ptr()
@@ -49,11 +49,12 @@ def is_intercepted(tensors: Sequence[Any]) -> bool:
 def compute_arrays(
     inputs: Sequence[Any], out: Any, parameters: Parameters, layout: Layout, backend: str
 ) -> Tensor:
-    """`in_process.compute` for a first input that is a tensor, within PyTorch's thread count."""
+    """Like `in_process.compute`, for a tensor x. It uses no more threads than PyTorch does."""
     x = inputs[0]
     if x.is_cuda:
         return in_process.load_interop(backend, x).compute(inputs, out, parameters, layout)
-    # NumPy arrays take the fast path. A lazily negated `out` is left a tensor, to be refused.
+    # Pass NumPy views, because only they can take the fast path. A lazily negated `out` stays a
+    # tensor, so that `in_process` refuses it.
     views, target = list(map(host_view, INPUT_NAMES, inputs)), out
     if isinstance(out, Tensor) and not out.is_neg():
         target = host_view("out", out)
@@ -66,7 +67,7 @@ def compute_arrays(
 def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "auto") -> Tensor:
     """The operator on one tensor, or its gradient on two, of any rank, type and device.
 
-    The result has the strides of `torch.empty_like(x)`, as tracers are promised.
+    The result has the strides of `torch.empty_like(x)`, which is what tracers are told to expect.
     """
     x = inputs[0]
     interop = _cuda_interop_or_none(x) if x.is_cuda else None
@@ -86,7 +87,7 @@ def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "au
         for each in (*inputs, out)
     ]
     if rank != 4:
-        # In any order of the axes, dense memory is (all that is slower than C, C, all the rest).
+        # Whatever the order of its axes, a dense tensor can be viewed as (outer, C, 1, inner).
         channels = x.shape[1]
         inner = strides[1] if channels > 1 else 1
         shape = (x.numel() // (channels * inner), channels, 1, inner)

@@ -1,8 +1,9 @@
 """Lets PyTorch's two ONNX exporters write the operator in the portable form.
 
 The `LRN` node is avoided, since ONNX Runtime and OpenVINO both compute it wrongly in places.
-The dynamo exporter traces `composite`. The older exporter records our operator, which is translated
-here: from `composite` it would compute Pad's sizes with nodes, and some runtimes refuse that.
+The dynamo exporter traces `composite`. The older exporter records our operator, which this module
+translates. If it traced `composite`, it would compute Pad's sizes with extra nodes, and some
+runtimes refuse that.
 """
 
 from collections.abc import Sequence

@@ -98,7 +98,7 @@ def check_alike(name: str, tensor: Any, x: Tensor) -> None:
         raise InvalidTensorError(f"{name}: expected a tensor, found {type(tensor).__name__}")
     if tensor.layout != x.layout:
         raise InvalidTensorError(f"{name}: expected a dense tensor, found {tensor.layout}")
-    # jit.trace would warn of a comparison between two shapes.
+    # Under jit.trace, comparing two shapes with == would give a warning.
     same_shape = x.is_same_size(tensor) if torch.jit.is_tracing() else x.shape == tensor.shape
     if not same_shape or tensor.dtype != x.dtype or tensor.device != x.device:
         raise InvalidTensorError(
@@ -136,7 +136,7 @@ class _LrnBackward(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, h: Tensor) -> tuple[Tensor | None, ...]:
         keep_graph = torch.is_grad_enabled()
         with torch.enable_grad():
-            # New views keep the two derivatives apart, even where g was computed from x.
+            # Use new views, so that the two derivatives stay separate even if g depends on x.
             inputs = [
                 (each if each.requires_grad else each.detach().requires_grad_()).view_as(each)
                 for each in context.saved_tensors
@@ -150,7 +150,7 @@ class _LrnBackward(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _split(arguments: Sequence[Any]) -> tuple[Sequence[Tensor], Parameters]:
-    """An operator's tensors and its parameters, which are checked: a saved program may be wrong."""
+    """Split into tensors and parameters. Check both, because a saved program may be wrong."""
     count = len(arguments) - len(Parameters._fields)
     if count == 2:
         check_alike("input_gradient", arguments[1], arguments[0])

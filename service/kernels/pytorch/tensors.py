@@ -1,4 +1,4 @@
-"""A call of `service.kernels` on PyTorch tensors, or from code that PyTorch is compiling."""
+"""Handles calls to `service.kernels` on PyTorch tensors, or from code that PyTorch is compiling."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,7 +25,8 @@ def call(
     given = inputs if out is None else (*inputs, out)
     if not (direct.is_intercepted(given) or operators.needs_gradient(given)):
         parameters, layout = from_arguments_cached(local_size, options)
-        if out is not None or "D" not in layout:  # `call_in_layout` makes a result that suits a D
+        # A new result with a depth is left to `call_in_layout`, which can merge D and H in it.
+        if out is not None or "D" not in layout:
             return direct.compute_arrays(inputs, out, parameters, layout, backend)
 
     x, traced = inputs[0], torch.compiler.is_compiling() or torch.jit.is_tracing()
@@ -42,7 +43,8 @@ def call(
             f"found {x.dtype} ({'nested' if x.is_nested else x.layout})"
         )
     check_rank("input", x.dim(), layout)
-    if not direct.is_intercepted(()):  # a tracer's sizes may be symbols, and it has no back end
+    # Skip these checks under a tracer: its sizes may be symbolic, and it needs no back end.
+    if not direct.is_intercepted(()):
         check_shape("input", x.shape, layout)
         if x.is_cuda:
             in_process.load_interop(backend, x)
