@@ -1,7 +1,8 @@
 """The CUDA back end.
 
-Which kernel serves which plan. `launches.fused_launch` decides, and a fused kernel needs a window
-of at most 16. "Aligned" means that every tensor starts on 16 bytes.
+`launches.fused_launch` picks the kernel for a plan, as in the table below. A fused kernel does all
+the work in one launch, and needs a window of at most 16. "Aligned" means that every tensor's
+address is a multiple of 16 bytes.
 
     The windows run along                    Kernel
     the fastest axis (channels of NHWC)      contiguous_axis.cu if aligned, else sliding.cu
@@ -12,7 +13,7 @@ of at most 16. "Aligned" means that every tensor starts on 16 bytes.
     any axes, where none of those fits       general.cu, in several passes through scratch memory
 
 Every program starts with common.cu (types and memory) and power.cu (D^-Beta and its range). A fused
-one adds window.cu (sums in registers, and the float64 fallback).
+one adds window.cu (sums in registers, and the float64 fallback). The Python modules, by purpose:
 
     Choosing, with no GPU   variants (programs and block shapes), launches, tiling, arguments
     Running a plan          dispatch, then prepared or general; driver

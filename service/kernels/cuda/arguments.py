@@ -12,8 +12,8 @@ from service.spec.data_types import DataType
 
 # Up to this exponent, exp2 of a float32 is accurate enough for FLOAT32's bound.
 _MAX_FAST_EXPONENT = 16
-# The gradient is computed 2^64 times too large. What underflows on the way may be multiplied by
-# up to 2 to this power, and still lose only 2^-24 of the smallest normal result.
+# The kernels scale the gradient up by 2^64 (HEADROOM in power.cu). An underflow error may then grow
+# by a factor of 2 to this power, and still be only 2^-24 of the smallest normal result.
 _MAX_MAGNIFICATION = 40
 
 
@@ -60,7 +60,7 @@ def in_float64(plan: Plan) -> bool:
     if math.log2(plan.scale or 1) + _log_gain(plan) > _MAX_MAGNIFICATION:
         return True
     if plan.data_type is DataType.FLOAT16 and not plan.gradient:
-        # These kernels check nothing, so no input may overflow the power.
+        # These kernels have no range check, so use float64 if any input could overflow the power.
         lowest = plan.bias or plan.scale * 2**-48
         highest = plan.bias + plan.scale * plan.region_size * 2**32
         return any(-plan.beta * math.log2(d or 1) > 125 for d in (lowest, highest))
@@ -79,5 +79,5 @@ def _safe_log(plan: Plan) -> float:
 
 
 def _log_gain(plan: Plan) -> float:
-    """A bound on log2 of what the gradient's sum multiplies an underflow by, apart from D."""
+    """An upper bound on log2 of how much the gradient's sum magnifies an underflow, ignoring D."""
     return math.log2(max(2 * abs(plan.beta), 1) * plan.region_size) if plan.gradient else 0

@@ -1,4 +1,4 @@
-"""The CUDA back end: transfers, streams, memory and faults around the kernels."""
+"""The CUDA back end. It manages the transfers, streams, memory and errors for the kernels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -33,12 +33,12 @@ class CudaBackend(Backend):
 
     def __init__(self) -> None:
         self.device = runtime.getDeviceProperties(runtime.getDevice())["name"].decode()
-        # Host arrays use a pool of their own, so its limit does not bind the caller's CuPy code.
+        # Host arrays use a pool of their own, so its limit does not affect the caller's CuPy code.
         self.pool = cupy.cuda.MemoryPool()
         self._compiled: set[Variant] = set()
 
     def limit_memory(self, limit: int | None) -> int:
-        """Bound the device memory used for host arrays; by default to 80% of what is free."""
+        """Limit the device memory used for host arrays, by default to 80% of what is free."""
         limit = limit or runtime.memGetInfo()[0] * 4 // 5
         self.pool.set_limit(size=limit)
         return int(limit)
@@ -100,7 +100,7 @@ class CudaBackend(Backend):
             transfers.download(result, out)
 
 
-@lru_cache(maxsize=512)  # the event loop asks for every request
+@lru_cache(maxsize=512)  # the server calls this on the event loop for every request
 def _variants_with_parts(plan: Plan) -> tuple[Variant, ...]:
     plans = (plan, *transfers.parts_of(plan))
     return tuple(dict.fromkeys(it for each in plans for it in variants_for(each, True)))
@@ -120,9 +120,9 @@ def translated_errors() -> Iterator[None]:
 
 
 def _check_context() -> None:
-    """Raise if an earlier fault has spoiled the context, which only a restart mends."""
+    """Raise if an earlier fault has corrupted the CUDA context. Only a restart can fix that."""
     try:
-        # Waiting for the whole device would spoil a graph that the host program is capturing.
+        # Waiting for the whole device would break a graph that the host program is capturing.
         with driver.outside_capture():
             transfers.own_stream().record().synchronize()
     except _CUDA_ERRORS as error:

@@ -1,5 +1,5 @@
 // Prefixed to every kernel. It includes no header, so NVRTC alone can compile it.
-// Sizes are run-time values: a new shape never causes a compile.
+// Sizes are run-time arguments, so one compiled variant serves many shapes.
 
 #pragma nv_diag_suppress 177  // not every variant uses every helper
 
@@ -67,7 +67,8 @@ DEVICE Sum to_sum(float value) { return value; }
 // Elements in the widest access, 16 bytes.
 constexpr int VECTOR = 16 / sizeof(Element);
 
-// An element that has a register to itself. The compiler would spend instructions on packing two.
+// An element in a register of its own. With a 16-bit type, the compiler would spend instructions on
+// packing two elements into one register.
 #if FLOAT32
 typedef float Loaded;
 #else
@@ -85,7 +86,8 @@ DEVICE Loaded fetch(const Element* from) {
 #endif
 }
 
-// One instruction. Given plain arithmetic, the compiler keeps a 64-bit offset for every row.
+// Moves a pointer on by some rows, in one instruction. With plain arithmetic, the compiler would
+// keep a 64-bit offset for every row.
 template <typename T> DEVICE T* advance(T* pointer, int rows, int row_bytes) {
     asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(pointer) : "r"(rows), "r"(row_bytes));
     __builtin_assume(__isGlobal(pointer));
@@ -121,7 +123,7 @@ template <int N> union Pack {
 DEVICE Index high_product(Index a, unsigned long long b) { return __umul64hi(a, b); }
 DEVICE int high_product(int a, unsigned b) { return __umulhi(a, b); }
 
-// Division by a run-time value through its reciprocal: the largest Unsigned over the value.
+// Divides by a run-time value by multiplying by `reciprocal`, which is max(Unsigned) / value.
 template <typename Signed, typename Unsigned> struct Reciprocal {
     Signed value;
     Unsigned reciprocal;
@@ -139,5 +141,5 @@ template <typename Signed, typename Unsigned> struct Reciprocal {
 typedef Reciprocal<Index, unsigned long long> Divisor;
 typedef Reciprocal<int, unsigned> SmallDivisor;
 
-// A distance along an axis, cut down to what a thread can see so that it fits an int.
+// Clamps a distance along an axis so that it fits an int. No thread looks further than the limit.
 DEVICE int nearby(Index distance) { return (int)min(distance, (Index)1024); }

@@ -1,6 +1,7 @@
 // A window along the contiguous axis, such as the channels of NHWC. The tensor is one flat run.
-// A thread takes WIDTH aligned elements, and its halo comes through L1 from the pieces beside them.
-// The gradient's terms come from the neighbouring lanes, so a warp's outer lanes only feed those.
+// A thread takes a piece of WIDTH aligned elements, and loads its halo through L1 from the pieces
+// on each side. The gradient gets its terms from neighbouring lanes, so a warp's outermost lanes
+// (the FEEDERS) only supply terms, and write no results.
 
 constexpr int REACH = max_of(BEHIND, AHEAD);
 constexpr int SIDE = (REACH + WIDTH - 1) / WIDTH * WIDTH;
@@ -73,7 +74,7 @@ DEVICE void share_terms(float* terms, int first, int last) {
     }
 }
 
-// For a divisor below 2^30, the low words are enough.
+// number % divisor. The divisor is at most 2^30, so the low 32 bits are enough.
 DEVICE int small_remainder(Index number, const Divisor& divisor) {
     const unsigned value = divisor.value;
     const unsigned remainder = (unsigned)number - (unsigned)high_product(number, divisor.reciprocal) * value;

@@ -1,4 +1,7 @@
-"""Guards CuPy's cache of kernels. CuPy creates it by the umask, and loads any file in it."""
+"""Keeps other users out of CuPy's kernel cache.
+
+CuPy creates the cache with whatever mode the umask allows, and loads any file that it finds there.
+"""
 
 import logging
 import os
@@ -19,7 +22,7 @@ def protect() -> None:
         return
     try:
         _check(Path(os.environ.get("CUPY_CACHE_DIR") or Path.home() / ".cupy/kernel_cache"))
-    except (OSError, RuntimeError) as error:  # the second if the user has no home
+    except (OSError, RuntimeError) as error:  # RuntimeError means that the user has no home
         _logger.warning("CuPy's kernel cache is not used: %s", error)
         os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
 

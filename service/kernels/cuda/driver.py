@@ -43,7 +43,7 @@ def primary_context(device: int) -> int | None:
 def on_device(device: int) -> Iterator[None]:
     """Make a GPU current in this thread for the block.
 
-    `cupy.cuda.Device` would select the earlier GPU again afterwards, and so make a context on it.
+    `cupy.cuda.Device` would switch back to the previous GPU on exit, and create a context on it.
     """
     _check(library().cuCtxPushCurrent_v2(ctypes.c_void_p(primary_context(device))))
     try:
@@ -58,7 +58,7 @@ def _check(status: int) -> None:
 
 
 def bytes_from(address: int) -> int:
-    """How much of its allocation lies from a device address on; 0 if it lies in none."""
+    """The bytes from a device address to the end of its allocation, or 0 if it is unallocated."""
     base, size = ctypes.c_uint64(), ctypes.c_size_t()
     failed = library().cuMemGetAddressRange_v2(
         ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)
@@ -68,7 +68,7 @@ def bytes_from(address: int) -> int:
 
 @contextmanager
 def outside_capture() -> Iterator[None]:
-    """Let this thread wait for its own stream without spoiling a CUDA graph under capture."""
+    """Let this thread wait for its own stream without breaking a CUDA graph's capture."""
     mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
     library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
     try:

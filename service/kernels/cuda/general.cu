@@ -1,10 +1,11 @@
 // The general path: any window, region and coefficients, as one sweep for each windowed axis.
-// A long window costs a constant number of loads and never subtracts. For ROWS neighbouring outputs
-// it is a suffix of one chunk, a core of whole chunks that they share, and a prefix of what follows.
-// The cores are window sums of the chunks' totals: the same problem, ROWS times smaller.
+// A long window costs a constant number of loads and never subtracts. Each line is cut into chunks
+// of ROWS elements. A window is then a suffix of one chunk, a core of whole chunks, and a prefix of
+// what follows. ROWS neighbouring outputs share one core. The cores are window sums of the chunks'
+// totals, which is the same problem, ROWS times smaller.
 //
-// Computing one element again would cost a whole window. So float32 sweeps only raise a flag when
-// they leave their range, and float64 sweeps follow them, which end at once if it is not raised.
+// Recomputing one element in float64 would cost a whole window. So the float32 sweeps only set a
+// flag if a value is out of range. The float64 sweeps run next, and exit at once if it is not set.
 
 #if SQUARES  // the first sweep reads the tensor itself
 typedef Element Source;
@@ -17,11 +18,12 @@ DEVICE Sum term(Source source) { return source; }
 // The range checks would otherwise take so many registers that fewer blocks fit a multiprocessor.
 constexpr int MIN_BLOCKS = NEEDS_FLOAT64 || GRADIENT || __CUDA_ARCH__ < 800 ? 0 : 10;
 
-// The items of one launch: threads, or for `resident` blocks. A float32 launch has a grid that
-// covers them. A float64 launch loops over them, so that its grid is small enough to end quickly.
+// The items of one launch. An item is a thread's work, or in `resident` a block's. A float32 launch
+// has a grid that covers every item. A float64 launch loops over them, so that its grid can be
+// small, and exit quickly if the flag is not set.
 struct Work {
     Index items;
-    int* out_of_range;  // the flag, or null for float64 sweeps that follow no others
+    int* out_of_range;  // the flag, or null if the plan runs only in float64
 
     DEVICE bool repeats() const { return NEEDS_FLOAT64 && out_of_range; }
 
@@ -204,7 +206,8 @@ resident(Work work, const Source* __restrict__ source, Sink sink, Coefficients c
          Index block_rows, Index width, Index left, Index right, Index height, Index up, Index down) {
     extern __shared__ Sum buffers[];
     const int columns = width, pitch = columns | 1;  // an odd pitch spreads rows over the banks
-    // i / columns for the small i of one tile, where padding moves each row on by one.
+    // __umulhi(i, reciprocal) is the padding before element i: i / columns, or 0 if there is none.
+    // It is exact because i is small within one tile.
     const unsigned reciprocal = pitch == columns ? 0 : 0xFFFFFFFFu / columns + 1;
     // A long running sum would lose too much in float32.
     const bool long_window = NEEDS_FLOAT64 || max(left + right, up + down) >= 2 * ROWS;

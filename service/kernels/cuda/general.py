@@ -20,11 +20,11 @@ from service.spec.arrays import Array
 _SLAB_ELEMENTS = 1 << 27
 _SHARED_BYTES = 48 << 10  # what every GPU gives a block
 _MAX_SERIAL_SUM = 1024  # longer sums would leave too few threads at work
-_MAX_REPEAT_BLOCKS = 1 << 10  # enough to fill a GPU, and few enough to end at once
+_MAX_REPEAT_BLOCKS = 1 << 10  # fills a GPU, yet exits quickly if float64 is not needed
 
 
 class Stage(IntEnum):
-    """As in general.cu."""
+    """What a kernel does with a finished sum. This must match `Stage` in general.cu."""
 
     KEEP = 0
     OUTPUT = 1
@@ -124,7 +124,7 @@ class _GeneralPath:
         return sums
 
     def _sink(self, size: int, stage: Stage) -> tuple[Array, tuple[Any, Any]]:
-        """The array for the sums that a stage keeps, and the arguments that finish a sum."""
+        """Allocate the array for a stage's sums. Returns it, and the Sink and Coefficients."""
         sums = cupy.empty(size if stage in (Stage.KEEP, Stage.TERMS) else 0, self.real)
         pointers = (array.data.ptr for array in (*self.tensors, sums, self.leads))
         return sums, (by_value("<5Qq", *pointers, stage), coefficients(self.plan))

@@ -16,9 +16,10 @@ from service.spec.data_types import DataType
 _MIN_STAGED_PLANE = 96
 _MAX_GATHERED_PAIRS = 32
 _MAX_GRID_HEIGHT = 65535
-# An element's work grows with its tile's cost and its halo. Past these the general path is faster.
+# The sliding kernel's work per element grows with its tile's cost and its halo. Above these limits
+# the general path is faster.
 _MAX_SQUARE_WORK, _MAX_CUBE_WORK = 48, 32
-# A gradient's element costs the square of its region if it must be computed again in float64.
+# Recomputing one element of a gradient in float64 takes work that is the region's size squared.
 _MAX_GRADIENT_REGION = 128
 # Offsets in the tensor are 64-bit, but strides and counts are ints, with room left for a halo.
 _MAX_INT = 2**31 - 2**20
@@ -142,7 +143,7 @@ def _sliding(base: Variant, plan: Plan, sweeps: list[Sweep]) -> Launch | None:
     windowed = (not folded, over_height, over_width)
     choices = variants.sliding(base, windowed)
     width = last.length if over_width else last.inner
-    if folded:  # the rows of a flat run are dealt out to planes of about a block's size
+    if folded:  # treat the tensor as a list of rows, grouped into planes of about a block's size
         height = max(1, choices[0].threads // width)
         outer, depth = 1, ceil_div(plan.size, height * width)
     else:

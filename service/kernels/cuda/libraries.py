@@ -21,14 +21,15 @@ Geometry: TypeAlias = tuple[int, Any, tuple[int, ...], tuple[int, ...]]
 class Library(ABC):
     counts_strides_in_bytes: bool
     data_types: dict[Any, DataType]
-    # These three are on the path of every call, so each may be the library's own function.
+    # Every call uses these three. They are attributes so that a library's own function can be used
+    # without a wrapper.
     address: Callable[[Array], int]
     empty_like: Callable[[Array], Array]
     stream_handle: Callable[[int], int]  # of the current stream on a device
 
     @abstractmethod
     def geometry(self, array: Array) -> Geometry | None:
-        """The geometry of this library's GPU array. None if a kernel cannot read it as it lies."""
+        """The geometry of this library's GPU array, or None if a kernel cannot read it directly."""
 
     @abstractmethod
     def view(self, name: str, array: Array) -> Array:
@@ -40,7 +41,7 @@ class Library(ABC):
 
     @abstractmethod
     def allocator(self, device: int) -> Callable[[int], Any]:
-        """What allocates scratch on the current stream, which may be capturing a CUDA graph."""
+        """Return an allocator for scratch memory. It works while a CUDA graph is being captured."""
 
 
 class _CuPy(Library):
@@ -72,7 +73,7 @@ class _CuPy(Library):
 
 
 def _cupy_empty_like(array: Array) -> Array:
-    if array.flags.c_contiguous:  # the usual case, in half the time
+    if array.flags.c_contiguous:  # a faster way for the usual case
         return cupy.ndarray(array.shape, array.dtype)
     return empty_like(array)
 

@@ -1,9 +1,10 @@
 // A square window over the two fastest axes: the spatial region of NCHW, in one pass.
-// The tensor is one tall image, cut into strips of ROWS rows with no regard to where planes end.
+// The tensor is treated as one tall image, and cut into strips of ROWS rows that may span planes.
 // A thread sums down a pair of columns of a strip in registers, and across through shared memory.
 // With a RAGGED (odd) width, the last pair has one column, and only even rows are aligned.
-// Narrow rows would split many sectors, so a GATHERED block takes whole strips and writes them as
-// one run. Otherwise the threads at each end of a block only feed their neighbours.
+// Stores of narrow rows would often cover only part of a 32-byte sector, so a GATHERED block takes
+// whole strips and writes them as one run. In other blocks, the threads at each end only supply
+// sums to their neighbours.
 
 constexpr int TALL = ROWS + HALO;
 constexpr int LEFT = (BEHIND + 1) / 2, RIGHT = (AHEAD + 1) / 2;  // the halo, in pairs
@@ -48,7 +49,7 @@ struct Strip {
     }
 };
 
-// Bit i says that row i of a thread's TALL is the first of a plane. Its strip starts at `top`.
+// Sets bit i if row i of a thread's TALL rows starts a plane. The strip is at row `top` of a plane.
 DEVICE unsigned find_seams(int top, int height) {
     unsigned seams = 0;
     NO_UNROLL for (int i = BEHIND - top; i >= 0; i -= height) seams |= 1u << i;

@@ -1,4 +1,4 @@
-// From sums of squares to results.
+// Turns sums of squares into results.
 //
 // The squares, D and the gradient's terms can leave float32's range when the result does not.
 // The float32 arithmetic here reports where that may have happened, and the kernel then
@@ -47,8 +47,8 @@ DEVICE float precise_power(float d, float exponent) {
     return fast_exp2(whole) * fast_exp2(fmaf(exponent, fast_log2(mantissa), rest));
 }
 
-// Whether the first `count` values are in the range. As integers, the bits of positive numbers keep
-// their order, and those of NaN come last.
+// Whether the first `count` values are in the range. This compares their bits as unsigned integers,
+// which keeps positive numbers in order and puts NaN after them.
 template <int COUNT> DEVICE bool all_within(const float* d, int count, const Range& range) {
     const unsigned low = __float_as_uint(range.low);
     unsigned farthest = 0;
@@ -56,13 +56,13 @@ template <int COUNT> DEVICE bool all_within(const float* d, int count, const Ran
     return farthest <= __float_as_uint(range.high) - low;
 }
 
-// The gradient is computed 2^HEADROOM times too large, so that whatever underflows on the way is
-// too small to matter to any normal result. Unlike underflow, overflow shows in the result.
+// The gradient is scaled up by 2^HEADROOM until its last step. A value that still underflows is too
+// small to matter to any normal result. Unlike underflow, overflow shows in the result.
 constexpr int HEADROOM = FLOAT16 ? 0 : 64;
 constexpr float RAISE = HEADROOM ? 0x1p64f : 1.0f;
 
 // Whether a result that needs float64 is marked as NaN or an infinity. The 16-bit forward kernels
-// have no time for the branch that this takes.
+// do not mark results, because the extra branch would slow them down.
 constexpr bool MARKED = GRADIENT || FLOAT32;
 
 // d^-Beta, or for the gradient RAISE * d^-(Beta + 1).
@@ -111,7 +111,7 @@ DEVICE void gradient_terms(const float* x, const float* g, const float* sums, fl
     }
 }
 
-// Its second half, from the window sums of the terms. Returns what `normalise` does.
+// The gradient's second half, from the window sums of the terms. Returns the same as `normalise`.
 template <int COUNT>
 DEVICE bool gradient_results(const float* x, const float* leads, const float* sums, float* y,
                              int count, const Coefficients& c) {
@@ -124,9 +124,9 @@ DEVICE bool gradient_results(const float* x, const float* leads, const float* su
     return in_range;
 }
 
-// The same in float64, whose range is enough for any input.
+// The rest of this file does the same in float64, whose range is enough for any input.
 
-// Whether float32 gave the right `result`. Its region has this sum of squares.
+// Whether float32 gave the right `result`. `sum` is the sum of squares over its region.
 DEVICE bool float32_sufficed(Element result, double sum, const Coefficients& c) {
     if (MARKED) return is_finite(widen(result));
     return sum < 0x1p127 && c.safe.holds(fma(c.wide_scale, sum, c.wide_bias));
@@ -136,14 +136,14 @@ DEVICE bool is_positive_normal(double value) {
     return (unsigned)__double2hiint(value) - 0x00100000 < 0x7fe00000;
 }
 
-// To about 12 digits, or NaN for 0 and infinity.
+// 1 / value, to about 12 digits. It gives NaN for 0 and infinity.
 DEVICE double wide_inverse(double value) {
     double inverse;
     asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(inverse) : "d"(value));
     return fma(fma(-value, inverse, 1.0), inverse, inverse);
 }
 
-// For a positive normal number, to about 9 digits. That is enough for any Beta.
+// log2 of a positive normal number, to about 9 digits. That is enough for any Beta.
 DEVICE double wide_log2(double value) {
     const int high = __double2hiint(value), exponent = (high - 0x3fe6a09e) >> 20;
     const double m = __hiloint2double(high - exponent * (1 << 20), __double2loint(value));  // 0.71 to 1.41
@@ -169,7 +169,7 @@ DEVICE double wide_power(double d, double exponent) {
     return fast_exp2(to_float(logarithm - whole)) * __hiloint2double((whole + 1023) << 20, 0);
 }
 
-// For a negative d too. It is long and seldom needed, so it is kept out of line.
+// Like wide_power, but d may be negative. The code is long and seldom needed, so it is not inlined.
 __device__ __noinline__ double any_power(double d, double exponent) {
     return d < 0 ? pow(d, exponent) : wide_power(d, exponent);
 }

@@ -1,4 +1,4 @@
-"""A kernel launch with all but its tensors and its stream packed for the driver beforehand.
+"""A kernel launch whose arguments are packed in advance, except for its tensors and its stream.
 
 Passing the arguments through CuPy each time would cost more than the driver's own work.
 """
@@ -40,7 +40,7 @@ class PreparedLaunch:
         self._constants = [ctypes.create_string_buffer(each) for each in constants]
         self._get_context = driver.library().cuCtxGetCurrent
         self._launch = driver.library().cuLaunchKernelEx
-        # The driver reads a set without the GIL, so calls at the same time each need their own.
+        # The driver reads these buffers without the GIL, so each concurrent call needs its own.
         self._idle: list[_Packed] = []
 
     def __call__(self, x: int, g: int, out: int, stream: int) -> None:

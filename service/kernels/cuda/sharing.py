@@ -1,4 +1,4 @@
-"""Another process's memory on the GPU: its CUDA allocations, and its shared host memory."""
+"""Gives the GPU access to another process's CUDA allocations and shared host memory."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from service.spec.arrays import Array
 
 @contextmanager
 def pinned(memory: memoryview) -> Iterator[bool]:
-    """Page-lock host memory where it lies. Yields whether the driver allowed it."""
+    """Page-lock host memory in place. Yields whether the driver allowed it."""
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     try:
         runtime.hostRegister(address, len(memory), 0)
@@ -25,7 +25,7 @@ def pinned(memory: memoryview) -> Iterator[bool]:
     try:
         yield True
     finally:
-        with suppress(runtime.CUDARuntimeError):  # the health check reports a spoiled context
+        with suppress(runtime.CUDARuntimeError):  # the health check reports a corrupted context
             runtime.hostUnregister(address)
 
 

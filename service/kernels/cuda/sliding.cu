@@ -1,8 +1,9 @@
 // A window over any of the last three axes of an (outer, depth, height, width) tensor, at any
 // alignment. A thread takes one (height, width) position and slides through the depth, ROWS at a
 // time. It sums over the depth in registers, and over the other two axes through shared memory.
-// A block holds one or more tiles of positions. Tiles overlap by the window's halo, where threads
-// only feed their neighbours. The gradient's terms take the same route, and so need no scratch.
+// A block holds one or more tiles of positions. Tiles overlap by the window's halo, and threads in
+// the halo only supply sums to their neighbours. The gradient's terms are summed in the same way,
+// so they need no scratch memory.
 
 constexpr int DEPTH_BEHIND = OVER_DEPTH ? BEHIND : 0, DEPTH_AHEAD = OVER_DEPTH ? AHEAD : 0;
 constexpr int DEPTH_HALO = DEPTH_BEHIND + DEPTH_AHEAD;
@@ -79,7 +80,8 @@ template <int COUNT> DEVICE void carry(float* values) {
     UNROLL for (int i = 0; i < COUNT; ++i) values[i] = values[ROWS + i];
 }
 
-// Positions from `last_plane` on have one row less, which lets a flat run be folded to any width.
+// Positions from `last_plane` on have one row fewer. The last plane may thus be incomplete, which
+// lets the host fold a flat tensor into planes of any size.
 extern "C" __global__ void __launch_bounds__(THREADS)
 sliding(const Element* __restrict__ x, const Element* __restrict__ g, Element* __restrict__ y,
         Coefficients c, Region region, Tiling depth, Tiling height, Tiling width, int outer,
@@ -104,7 +106,8 @@ sliding(const Element* __restrict__ x, const Element* __restrict__ g, Element* _
     const int first = GRADIENT && tile_z ? start + DEPTH_AHEAD + DEPTH_HALO % 2 : start;
     const int last = across.writes && down.writes ? min(end - LAG, rows) : -LAG;
 
-    // xs starts DEPTH_BEHIND rows before the step, leads LAG rows and terms DEPTH_HALO rows.
+    // Each array starts before the step: xs by DEPTH_BEHIND rows, leads by LAG rows, and terms by
+    // DEPTH_HALO rows.
     float xs[DEPTH_HALO + ROWS], leads[LAG + ROWS] = {}, terms[DEPTH_HALO + ROWS] = {};
     Loaded next_x[ROWS + DEPTH_HALO], next_g[ROWS];
     load_column<DEPTH_HALO>(next_x + ROWS, x + origin, row_bytes, start - DEPTH_BEHIND, rows);

@@ -1,7 +1,7 @@
-// The job of `strided_axis` for planes whose size leaves every channel differently aligned (55x55).
-// Misaligned loads cost nothing, but a store that covers part of a 32-byte sector costs much.
-// So a block gathers its results in shared memory, and each of its rows is written from one sector
-// boundary to another. For that it computes one sector more than its share.
+// Does the job of `strided_axis` for planes of an odd size, such as 55x55, where the channels are
+// not all aligned alike. Misaligned loads are cheap, but a store that covers only part of a 32-byte
+// sector is slow. So a block gathers its results in shared memory, and writes each row from one
+// sector boundary to another. To do that, it computes one sector more than its share.
 
 constexpr int SPAN = THREADS * WIDTH;  // the most pixels that a block computes
 constexpr int SECTOR = 2 * VECTOR;
@@ -26,8 +26,8 @@ staged(const Element* __restrict__ x, const Element* __restrict__, Element* __re
     const int channel = blockIdx.x * ROWS, last = length - channel;
     const int offset = blockIdx.y * span, remaining = stride - offset;
     const Index origin = (Index)blockIdx.z * (length * stride) + (channel * stride + offset);
-    // Whole planes form one run, in the tile as in the tensor. With either pitch, what is aligned in
-    // the tensor is aligned in the tile.
+    // If a block takes whole planes, they are contiguous in the tile, as in the tensor. With either
+    // pitch, an element that is aligned in the tensor is also aligned in the tile.
     const bool whole = span == stride;
     const int pitch = whole ? stride : SPAN + (stride & (VECTOR - 1)), phase = origin & (SECTOR - 1);
     Element* home = tile + (phase & (VECTOR - 1));

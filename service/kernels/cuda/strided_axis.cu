@@ -1,6 +1,6 @@
 // A window along a strided axis, such as the channels of NCHW. A thread takes WIDTH neighbouring
 // pixels through ROWS channels, and loads them and their halo before it uses any.
-// Chunks of channels are the fastest part of the grid, so the halo is still in L2.
+// Consecutive blocks take consecutive chunks of channels, so a chunk's halo is still in L2.
 
 template <bool INTERIOR, int COUNT>
 DEVICE void load_rows(Pack<WIDTH>* rows, const Element* from, int stride, int before, int first,

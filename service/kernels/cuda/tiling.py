@@ -12,10 +12,10 @@ _ENOUGH_THREADS = 1 << 18
 
 
 class _Costs(NamedTuple):
-    """What a tile's row costs beside its elements, as a number of elements."""
+    """The overhead of one row of a tile, as an equivalent number of elements."""
 
-    split_sector: float  # where its stores cover part of a sector
-    odd_length: float  # where it is not a multiple of 8, so that its accesses start anywhere
+    split_sector: float  # if its stores cover only part of a sector
+    odd_length: float  # if its length is not a multiple of 8, so that its accesses are unaligned
     by_threads: dict[int, float]  # a factor: large blocks wait longer at their barriers
 
 
@@ -69,7 +69,7 @@ def _plane_tilings(variant: Variant, height: int, width: int) -> Iterator[PlaneT
                 splits_sectors = width % sector or across.pitch % sector
                 store_cost = split_cost if splits_sectors else _WHOLE_SECTOR_COST
                 store_cost += odd_cost if across.pitch % 8 else 0
-                # A long window is more work, beside which the stores matter less.
+                # A long window needs more arithmetic, so the stores matter less.
                 cost *= 1 + store_cost / max(variant.halo / 4, 1) / across.pitch
             yield PlaneTiling(cost, block_tiles, down, across, variant)
 

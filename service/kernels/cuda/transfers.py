@@ -15,7 +15,7 @@ from service.kernels.plan import Axis, Plan
 from service.spec.arrays import Array, is_dense
 
 _MAX_PARTS = 4
-_MIN_PART_BYTES = 2 << 20  # a smaller part costs more in calls than it gains
+_MIN_PART_BYTES = 2 << 20  # for a smaller part, the extra calls cost more than the overlap saves
 
 _thread = threading.local()
 
@@ -48,7 +48,7 @@ def run_from_host(plan: Plan, inputs: Sequence[Array], out: Array) -> None:
         for number, part in enumerate(parts_of(plan)):
             with own_stream(number) as stream:
                 *sources, result = arrays = [cupy.empty(part.shape, out.dtype) for _ in addresses]
-                # Even after a failure no copy may outlive the call: its host memory is reused.
+                # Wait for the copies even after a failure, because the host memory gets reused.
                 finish.callback(_wait, stream, arrays)
                 for source, address in zip(sources, addresses, strict=False):
                     source.data.copy_from_host_async(address + start, source.nbytes, stream)

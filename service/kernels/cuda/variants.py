@@ -1,4 +1,8 @@
-"""The CUDA programs and their block shapes. The set is finite: no caller's value enters one."""
+"""The CUDA programs and their block shapes.
+
+The set of programs is finite: tensor sizes and coefficients are never compiled in, and a window is
+compiled in only if it is short.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -9,7 +13,8 @@ from service.spec.data_types import DataType
 
 MAX_FUSED_WINDOW = 16
 GENERAL_ROWS = 8
-COMPILE_OPTIONS = ("--std=c++17", "-default-device")  # older NVRTCs need it for generic lambdas
+# Older versions of NVRTC need -default-device for generic lambdas.
+COMPILE_OPTIONS = ("--std=c++17", "-default-device")
 
 
 class Variant(NamedTuple):
@@ -47,7 +52,7 @@ class Variant(NamedTuple):
     def is_memory_bound(self) -> bool:
         """Whether it is a short FLOAT32 forward window over the height and width of NHWC.
 
-        There idle threads cost little, and a tile's short rows cost much.
+        In that case idle threads are cheap, but short rows in a tile are expensive.
         """
         spatial_nhwc = self.over_height and not self.over_width
         light = self.data_type is DataType.FLOAT32 and not self.gradient and self.halo <= 4
@@ -75,7 +80,7 @@ def vector(data_type: DataType) -> int:
 
 
 def strided_axis(base: Variant, packed: bool, length: int) -> Variant:
-    # The gradient has no registers to spare for a second pixel, nor float64 for more rows.
+    # The gradient has too few registers for a second pixel, and float64 has too few for more rows.
     width = 2 if packed and not base.gradient else 1
     rows = 16 if base.gradient or (base.window > 5 and not base.needs_float64) else 8
     if length <= 8:  # such as the three channels of an image

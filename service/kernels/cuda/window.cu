@@ -34,8 +34,8 @@ template <int COUNT, int LENGTH> DEVICE void sums_by_halves(const Sum* terms, Su
 }
 
 // sums[i] covers values[i] to values[i + REACH]. Two neighbouring windows share all but their ends,
-// and that is a window over pairs. So the order of the additions depends on whether i is even, and
-// every kernel starts its lines at even indices.
+// so the shared part is summed once, from pairs of values. The order of the additions then depends
+// on whether i is even, which is why every kernel starts its lines at even indices.
 template <int COUNT, bool SQUARED, int REACH = HALO> DEVICE void window_sums(const float* values, Sum* sums) {
     constexpr int TWOS = (COUNT + 1) / 2, PAIRS = REACH / 2;
     Sum common[TWOS];
@@ -53,7 +53,7 @@ template <int COUNT, bool SQUARED, int REACH = HALO> DEVICE void window_sums(con
     }
 }
 
-// x starts X_BEFORE and g starts G_BEFORE ahead of y, and both are 0 beyond the axis.
+// x starts X_BEFORE elements before y, and g starts G_BEFORE before y. Both are 0 outside the axis.
 // Returns false if any of the first `count` outputs needs `redo`.
 template <int COUNT>
 DEVICE bool compute_line(const float* x, const float* g, float* y, int count, const Coefficients& c) {
