@@ -39,7 +39,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit code. An error is one line on standard error."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a name's characters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may not cover every file name
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             write("")  # flush now, while a failure can still be reported
     except LrnError as error:
         message = error.detail
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
+    except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         return 1
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
@@ -80,13 +80,13 @@ def _execute(argv: list[str]) -> int:
             epilog=_EXIT_CODES,
             allow_abbrev=False,
         )
-        if name != "serve":  # there an empty flag overrides a variable
+        if name != "serve":  # for `serve`, an empty flag overrides an environment variable
             command.register("type", None, _not_empty)
             command.register("type", Path, lambda text: Path(_not_empty(text)))
         module.add_arguments(command)
         command.set_defaults(execute=module.execute, parser=command)
     if chosen and "--" not in argv:  # before Python 3.13, intermixed parsing loses the "--"
-        arguments = command.parse_intermixed_args(_preset_last(_regrouped(argv[1:])))
+        arguments = command.parse_intermixed_args(_move_preset_last(_fix_equals_signs(argv[1:])))
     else:
         arguments = parser.parse_args(argv)
     try:
@@ -103,7 +103,7 @@ def _not_empty(text: str) -> str:
     return text
 
 
-def _regrouped(argv: list[str]) -> list[str]:
+def _fix_equals_signs(argv: list[str]) -> list[str]:
     """Join `--beta -1e-1` and split `--preset=NAME`, both of which argparse would misread."""
     words: list[str] = []
     for word in argv:
@@ -114,8 +114,8 @@ def _regrouped(argv: list[str]) -> list[str]:
     return words
 
 
-def _preset_last(argv: list[str]) -> list[str]:
-    """Move `--preset NAME KEY=VALUE...` to the end, so that it takes no file's name with it."""
+def _move_preset_last(argv: list[str]) -> list[str]:
+    """Move `--preset NAME KEY=VALUE...` to the end, so that it cannot swallow a file name."""
     if "--preset" not in argv:
         return argv
     start = argv.index("--preset")
@@ -128,4 +128,5 @@ def _preset_last(argv: list[str]) -> list[str]:
 def _is_assignment(word: str) -> bool:
     """Whether the word is KEY=VALUE, and not a file or FILE:NAME such as lr=0.1/dump.npz:x."""
     key, equals, _ = word.partition("=")
-    return bool(equals) and key.isidentifier() and not os.path.isfile(word.partition(":")[0])  # noqa: PTH113
+    file = word.partition(":")[0]
+    return bool(equals) and key.isidentifier() and not os.path.isfile(file)  # noqa: PTH113

@@ -11,7 +11,7 @@ from typing import Any
 from service.cli.terminal import print_json
 from service.errors import InvalidDescriptorError, safe_repr
 from service.tools.descriptors import Operator, read_operators
-from service.tools.messages import naming
+from service.tools.messages import prefixing_errors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,9 @@ def execute(arguments: argparse.Namespace) -> int:
     section, operators = read_operators(arguments.file, arguments.layer)
     entries = {}
     for name, operator in operators.items():
-        with naming(f"{arguments.file}: {safe_repr(name)}" if section else arguments.file):
+        with prefixing_errors(
+            f"{arguments.file}: {safe_repr(name)}" if section else arguments.file
+        ):
             entries[name] = _entry(operator, arguments.directml)
     print_json({section: entries} if section else entries[""])
     return 0

@@ -16,7 +16,7 @@ from service.tools import workload
 from service.tools.compare import rivals
 from service.tools.compare.comparison import Case, Comparison, Tolerance
 from service.tools.conformance import judging
-from service.tools.files.opening import unchanged
+from service.tools.files.opening import failing_if_changed
 from service.tools.files.outputs import check_output, replacing
 from service.tools.files.tensors import file_of, read_tensor
 from service.tools.identify import faults
@@ -43,15 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if arguments.plot:  # find out before the work whether it can be drawn
+    if arguments.plot:  # check before the work that the plot can be drawn and saved
         if Path(arguments.plot).suffix.lower() not in _PLOT_SUFFIXES:
             raise UsageError(f"--plot: expected a name that ends in {', '.join(_PLOT_SUFFIXES)}")
-        check_output(arguments.plot, keep=_files(arguments))
+        check_output(arguments.plot, keep=_input_files(arguments))
         import_module("service.tools.compare.plot")
     return _compare_suite(arguments) if arguments.output is None else _compare_files(arguments)
 
 
-def _files(arguments: argparse.Namespace) -> list[Path]:
+def _input_files(arguments: argparse.Namespace) -> list[Path]:
     """Return the files that the command line names for reading."""
     names = (arguments.input, arguments.output, arguments.gradient, arguments.descriptor)
     return [file_of(str(name)) for name in names if name]
@@ -71,8 +71,8 @@ def _compare_files(arguments: argparse.Namespace) -> int:
     tolerance = Tolerance.of([*work.inputs, output], arguments.rtol, arguments.atol)
     case = Case(work.inputs, output, work.parameters, tolerance)
 
-    files = [each for each in _files(arguments) if each.is_file()]
-    with unchanged(files):
+    files = [each for each in _input_files(arguments) if each.is_file()]
+    with failing_if_changed(files):
         case.check_range()
         comparison = case.compare(with_maps=bool(arguments.plot))
         doubt = None if comparison.mismatches else rivals.doubt(case, comparison.worst.error)
@@ -87,7 +87,7 @@ def _compare_files(arguments: argparse.Namespace) -> int:
         return reports.CANNOT_TELL if doubt else 0
     if not arguments.json:
         suspect = comparison.worst.position
-        causes = rivals.reproducing(faults.arithmetic_faults(case), suspect)
+        causes = rivals.matching_faults(faults.arithmetic_faults(case), suspect)
         altered = faults.altered_parameters(case, suspect)
         layout = NCHW if work.first.is_raw else work.layout
         print_lines(*reports.explanation(explain(case, suspect, layout, causes, altered)))

@@ -17,7 +17,7 @@ from service.spec.layouts import parse_layout
 from service.spec.parameters import finite_float32, window_size
 from service.tools.compare.comparison import DEFAULT_RTOL, Tolerance
 from service.tools.files import file_arrays
-from service.tools.files.opening import unchanged
+from service.tools.files.opening import failing_if_changed
 from service.tools.files.tensors import Tensor, file_of
 from service.tools.identify import search
 from service.tools.identify.explanation import rounded_to
@@ -69,7 +69,7 @@ def execute(arguments: argparse.Namespace) -> int:
     x, y = source.array, target.array
     beliefs = Beliefs(*(getattr(arguments, name) for name in Beliefs._fields))
     tolerance = Tolerance.of([x, y], arguments.rtol, arguments.atol)
-    with unchanged([file_of(arguments.input), file_of(arguments.output)]):
+    with failing_if_changed([file_of(arguments.input), file_of(arguments.output)]):
         finding = search.best_finding(x, pairings, beliefs, tolerance)
     if not finding.verdict.ranked:
         print_lines("Nothing can be fitted: no output is a normal number with its input's sign.")
@@ -82,15 +82,15 @@ def execute(arguments: argparse.Namespace) -> int:
             _print_descriptor(source, target, finding)
             return code
         print_lines(f"Nothing fits: no convention is within {tolerance.rtol:g} of every element.")
-        free = finding
+        refit = finding
         if beliefs != Beliefs():
-            free = search.best_finding(x, pairings, Beliefs(), tolerance)
-        if free.verdict.matches:
+            refit = search.best_finding(x, pairings, Beliefs(), tolerance)
+        if refit.verdict.matches:
             print_lines(
                 "",
-                f"Without your values, this fits: {free.verdict.matches[0].convention.describe()}",
+                f"Without your values, this fits: {refit.verdict.matches[0].convention.describe()}",
             )
-            _print_descriptor(source, target, free)
+            _print_descriptor(source, target, refit)
             return MISMATCH
         if (best := finding.verdict.ranked[0]).mismatches < x.size / 2:
             flags = reports.as_flags(best.parameters, best.convention.layout)
@@ -102,7 +102,7 @@ def execute(arguments: argparse.Namespace) -> int:
 def _print_ranking(verdict: Verdict, elements: int) -> None:
     print_lines(f"{'error':>8}  {'fits':>6}  convention")
     for each in verdict.ranked[: max(_SHOWN, len(verdict.matches))]:
-        share = (elements - each.mismatches) * 1000 // elements / 1000  # 100% only if all do
+        share = (elements - each.mismatches) * 1000 // elements / 1000  # round down, so 100% is all
         print_lines(f"{each.error:8.1e}  {share:6.1%}  {reports.with_frameworks(each.convention)}")
     print_lines("")
 

@@ -1,4 +1,4 @@
-"""The flags with which `run` and `compare` take their parameters and input tensors."""
+"""Defines and reads the flags that give a command its parameters and its input tensors."""
 
 import argparse
 from pathlib import Path

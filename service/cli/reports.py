@@ -1,4 +1,4 @@
-"""How `compare` and `identify` take a tolerance, and put their findings into words."""
+"""The tolerance flags of `compare` and `identify`, and the text and JSON of their findings."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from service.tools.compare.comparison import AXIS_NAMES, DEFAULT_RTOL, Compariso
 from service.tools.compare.rivals import Doubt
 from service.tools.identify.conventions import Convention
 from service.tools.identify.explanation import Explanation
-from service.tools.messages import enumeration
+from service.tools.messages import join_with_and
 
 MISMATCH, CANNOT_TELL = 3, 4  # exit codes
 
@@ -80,7 +80,7 @@ def as_text(comparison: Comparison, doubt: Doubt | None = None) -> list[str]:
         advice = f"Use normal random inputs with a deviation of {doubt.deviation:.3g}"
         if doubt.scale:
             advice = f"Multiply the input by {doubt.scale:g} and run the port again"
-        lines.append(f"But {enumeration(doubt.rivals, len(doubt.rivals))} would match too.")
+        lines.append(f"But {join_with_and(doubt.rivals, len(doubt.rivals))} would match too.")
         lines.append(f"{advice}, or give a smaller tolerance.")
     return lines
 
@@ -91,7 +91,7 @@ def _indices(name: str, flags: Array) -> str:
         return f"all {name}s"
     runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
     ranges = [f"{start}-{stop - 1}" if stop - start > 1 else str(start) for start, stop in runs]
-    return f"{name}{'s' if flags.sum() > 1 else ''} {enumeration(ranges, _RANGES_SHOWN)}"
+    return f"{name}{'s' if flags.sum() > 1 else ''} {join_with_and(ranges, _RANGES_SHOWN)}"
 
 
 def with_frameworks(convention: Convention) -> str:

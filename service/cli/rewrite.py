@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    # This needs the extra `tools`, which the other commands do without.
+    # This import needs the extra `tools`, and `lrn --help` must work without it.
     from service.tools.models.rewrite_file import Request, rewrite_file
 
     output = arguments.output

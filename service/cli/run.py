@@ -19,7 +19,7 @@ from service.kernels import threads
 from service.kernels.registry import BackendName
 from service.spec.parameters import whole_number
 from service.tools import run, workload
-from service.tools.files.opening import unchanged
+from service.tools.files.opening import failing_if_changed
 from service.tools.files.outputs import replacing
 from service.tools.files.tensors import file_of
 from service.tools.messages import UsageError
@@ -51,11 +51,11 @@ def execute(arguments: argparse.Namespace) -> int:
     run.check_result_path(arguments.result, arguments.descriptor, sources)
     if not arguments.url:
         _set_threads(arguments.threads)
-    with replacing(arguments.result) as [file], unchanged(sources):
+    with replacing(arguments.result) as [file], failing_if_changed(sources):
         work = operands.from_flags(arguments)
         run.check_result_type(work, arguments.result)
-        with _lrn_function(arguments, work) as operate:
-            converted = run.write_result(work, operate, file)
+        with _lrn_function(arguments, work) as compute:
+            converted = run.write_result(work, compute, file)
     if converted:
         note = f"lrn: {' and '.join(converted)} was computed and saved in float32"
         print_lines(note, file=sys.stderr)
@@ -74,7 +74,7 @@ def _set_threads(count: int | None) -> None:
 def _lrn_function(
     arguments: argparse.Namespace, work: workload.Workload
 ) -> Iterator[run.LrnFunction]:
-    """Yield `lrn` or `lrn_grad`, of this process or of the server that --url names."""
+    """Yield `lrn` or `lrn_grad`. It runs on the server that --url names, or else in process."""
     if not arguments.url:
         yield run.in_process(work, arguments.backend or "auto")
         return

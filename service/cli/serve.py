@@ -12,7 +12,7 @@ from service.core.settings import Settings
 from service.tools.messages import UsageError
 
 _SECRETS = ("api_key", "ssl_keyfile_password")
-# The headings of --help, each by the first of its settings.
+# The headings in --help. Each key is the first setting under its heading.
 _GROUPS = {
     "host": "where to listen",
     "workers": "computing",

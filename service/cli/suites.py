@@ -10,7 +10,7 @@ from service.tools.conformance import diagnosis
 from service.tools.conformance.case_list import LIST_FILE, matching
 from service.tools.conformance.judging import GONE, NO_OUTPUT, Judgement
 from service.tools.conformance.suite import CASES, OUTPUT_FILES
-from service.tools.messages import UsageError, enumeration
+from service.tools.messages import UsageError, join_with_and
 
 
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def selected(names: Collection[str], arguments: argparse.Namespace) -> list[str]:
-    """Return the names that --only picks and --skip leaves."""
+    """Return the names that match --only and do not match --skip."""
     only, skip = arguments.only or ["*"], arguments.skip or []
     # --skip may name cases that were already left out when the suite was written.
     for flag, patterns, known in (("--only", only, names), ("--skip", skip, [*names, *CASES])):
@@ -52,7 +52,7 @@ def print_summary(outcomes: dict[str, Judgement], as_json: bool) -> None:
     )
     gone = [name for name in missing if outcomes[name].error == GONE]
     verdict = []
-    if failed and len(outcomes) > 1:  # one case's own lines say it all
+    if failed and len(outcomes) > 1:  # a single case's own report needs no summary
         verdict = diagnosis.diagnose([*failed.values()], [*passed.values()])
     elif missing and passed and not gone:
         common = diagnosis.in_common([*missing.values()], [*passed.values()], "lack an output")
@@ -62,9 +62,9 @@ def print_summary(outcomes: dict[str, Judgement], as_json: bool) -> None:
         print_json({"cases": results} | ({"diagnosis": " ".join(verdict)} if verdict else {}))
         return
     if gone:
-        print_lines(f"Listed in {LIST_FILE}, but gone: {enumeration(gone, 3)}")
+        print_lines(f"Listed in {LIST_FILE}, but gone: {join_with_and(gone, 3)}")
     if unanswered := [name for name in missing if outcomes[name].error == NO_OUTPUT]:
-        print_lines(f"No {' or '.join(OUTPUT_FILES)} in: {enumeration(unanswered, 3)}")
+        print_lines(f"No {' or '.join(OUTPUT_FILES)} in: {join_with_and(unanswered, 3)}")
     strided = [name for name, each in passed.items() if diagnosis.HAVE_STRIDES in each.traits]
     if packed := sum(outcomes[name].output == "output.npy" for name in strided):
         print_lines(f"Strides were not tested in {packed} cases: only an output.bin shows them.")

@@ -1,4 +1,4 @@
-"""Types for flags, and printing that is safe for a terminal."""
+"""Argparse types for flags, and printing that escapes control characters."""
 
 import argparse
 import errno
@@ -13,7 +13,7 @@ from service.spec.parameters import finite_float32, scalar
 
 
 def argparse_type(rule: Callable[[Any], Any]) -> Callable[[str], Any]:
-    """An argparse type that applies a parameter's own rule."""
+    """Make an argparse type from a function that checks a value and raises ValueError."""
 
     def convert(text: str) -> Any:
         try:
@@ -36,12 +36,12 @@ def printable(text: object) -> str:
 
 
 def print_lines(*lines: object, file: TextIO | None = None) -> None:
-    """Print each argument as exactly one line, whatever names it holds."""
+    """Print each argument as exactly one line, even if a name in it contains a newline."""
     write("".join(f"{printable(line)}\n" for line in lines), file)
 
 
 def write(text: str, file: TextIO | None = None) -> None:
-    """Write and flush text that is safe already. A closed pipe raises BrokenPipeError."""
+    """Write and flush text that is already escaped. A closed pipe raises BrokenPipeError."""
     try:
         print(text, end="", file=file, flush=True)
     except OSError as error:

@@ -1,6 +1,7 @@
 """The work behind the `lrn` command. `service.cli` only reads flags and prints.
 
-`workload` and `descriptors` read a command's tensors and parameters, through `files/`, and `run`
-computes on them. `compare/` judges an output, `identify/` finds what produced one, `conformance/`
-writes and judges the suite, and `models/` reads and rewrites models.
+`workload` reads a command's tensors, `descriptors` reads its parameters, and `run` computes the
+result. `files/` reads and writes the user's files, `compare/` judges an output, and `identify/`
+finds what produced one. `conformance/` writes and judges the conformance suite, and `models/` reads
+and rewrites models.
 """

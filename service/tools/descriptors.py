@@ -14,20 +14,21 @@ from service.spec.data_types import DIRECTML_TYPES
 from service.spec.descriptor import Descriptor, parse_either
 from service.spec.hints import folded
 from service.spec.parameters import UINT_MAX, checked, from_arguments, scalar_fields, whole_number
-from service.tools.messages import naming
+from service.tools.messages import prefixing_errors
 from service.tools.models.layers import (
     MAX_NAMES_LISTED,
     Layer,
     OtherFormatError,
-    chosen,
     distinct_names,
-    listed,
+    list_names,
+    select_layers,
 )
 from service.tools.models.reading import FORMATS, Format, explaining_formats, read_layers
 
-# DxDispatch model files may hold their tensors' values.
+# The limit is high because a DxDispatch model may hold its tensors' values.
 _MAX_JSON_BYTES = 256 << 20
-# JSON may have any name. Under these, a file that is not JSON was meant to be.
+# A JSON file may have any name. With one of these suffixes, a parse error is reported as bad JSON.
+# With any other, the file is reported as being in another format.
 _JSON_SUFFIXES = (".json", ".jsonc", ".txt", "")
 # What `lrn check` prints beside a layer's descriptor.
 _LAYER_FIELDS = ("input", "output", "model_data_type", "known_sizes")
@@ -38,9 +39,9 @@ class Operator(NamedTuple):
     descriptor: Descriptor
     # For a layer of an ONNX or Caffe model, the _LAYER_FIELDS that it has.
     layer: dict[str, Any] | None = None
-    # False if the model does not fix all the sizes. The descriptor then has 1 for each.
+    # False if the model leaves some size open. The descriptor's sizes are then all 1.
     sized: bool = True
-    channels: int | None = None  # of a model's layer, if the model fixes them
+    channels: int | None = None  # the channel count of a model's layer, if the model fixes it
 
 
 def read_operators(path: Path, only: str | None) -> tuple[str | None, dict[str, Operator]]:
@@ -59,8 +60,8 @@ def read_operators(path: Path, only: str | None) -> tuple[str | None, dict[str, 
     else:
         if only is not None:
             raise InvalidDescriptorError(f"{path}: --layer needs a model, found one descriptor")
-        with naming(path):
-            return None, {"": _operator(document)}
+        with prefixing_errors(path):
+            return None, {"": _parse_operator(document)}
 
     kind = section.removesuffix("s")
     found = {
@@ -72,9 +73,9 @@ def read_operators(path: Path, only: str | None) -> tuple[str | None, dict[str, 
     if not found:
         raise InvalidDescriptorError(f"{path}: no {kind} is a local response normalization")
     by_name = {}
-    for name, entry in chosen(path, found, only).items():
-        with naming(f"{path}: {kind} {safe_repr(name)}"):
-            by_name[name] = _layer(entry) if kind == "layer" else _operator(entry)
+    for name, entry in select_layers(path, found, only).items():
+        with prefixing_errors(f"{path}: {kind} {safe_repr(name)}"):
+            by_name[name] = _parse_layer(entry) if kind == "layer" else _parse_operator(entry)
     return section, by_name
 
 
@@ -82,7 +83,7 @@ def read_operator(path: Path, name: str | None = None) -> Operator:
     _, found = read_operators(path, name)
     first, *others = found.values()
     if others:
-        raise InvalidDescriptorError(f"{path}: choose one of {listed(found)} with --layer")
+        raise InvalidDescriptorError(f"{path}: choose one of {list_names(found)} with --layer")
     return first
 
 
@@ -104,7 +105,7 @@ def _read_json(path: Path) -> Any:
 
 
 class _PairsDecoder(rapidjson.Decoder):
-    """Collects each object as a list of pairs, so that a repeated key shows."""
+    """Collects each object as a list of pairs, so that a repeated key can be detected."""
 
     def start_object(self) -> Any:
         return []
@@ -121,11 +122,11 @@ def _loads_with_comments(text: str) -> Any:
     except LrnError:
         raise
     except ValueError as error:
-        # RapidJSON gives a byte offset, and only in its message. People need a line.
+        # Users need a line number, but RapidJSON gives only a byte offset, inside its message.
         if found := re.fullmatch(r"Parse error at offset (\d+): (.*?)\.?", str(error)):
             cause, position = found[2], len(data[: int(found[1])].decode(errors="ignore"))
-        else:  # from Python 3.13, an integer of thousands of digits gets no offset
-            number = re.search(r"\d{640}", text)  # the lowest limit that Python can be given
+        else:  # from Python 3.13 on, the error for an integer with too many digits has no offset
+            number = re.search(r"\d{640}", text)  # 640 is the lowest digit limit that Python allows
             cause, position = str(error), number.start() if number else 0
         raise json.JSONDecodeError(cause, text, position) from None
 
@@ -135,13 +136,13 @@ def _field(document: Any, name: str) -> Any:
     return next((value for key, value in fields if folded(key) == name), None)
 
 
-def _operator(entry: Any) -> Operator:
+def _parse_operator(entry: Any) -> Operator:
     """Parse a descriptor, either bare or as `lrn check` prints it with its byte lengths."""
     keys = [key for key in entry if not key.endswith("_bytes")] if isinstance(entry, dict) else []
     return Operator(parse_either(entry["descriptor"] if keys == ["descriptor"] else entry))
 
 
-def _layer(entry: dict[str, Any]) -> Operator:
+def _parse_layer(entry: dict[str, Any]) -> Operator:
     fields = _field(entry, "descriptor")
     details = {name: entry[name] for name in _LAYER_FIELDS if name in entry}
     tensor = _field(fields, "inputtensor")
@@ -163,7 +164,7 @@ def _model_layers(path: Path, model_format: Format, only: str | None) -> dict[st
     """The model's layers, as `lrn check` prints them."""
     found = read_layers(path, model_format)
     layers = dict(zip(distinct_names([each.name for each in found]), found, strict=True))
-    layers = chosen(path, layers, only)
+    layers = select_layers(path, layers, only)
     if all(each.flaw for each in layers.values()):
         reasons = [
             f"; {safe_repr(name, 200)} looks like one, but {each.flaw}"
@@ -175,12 +176,12 @@ def _model_layers(path: Path, model_format: Format, only: str | None) -> dict[st
     entries = {}
     for name, layer in layers.items():
         if not layer.flaw:
-            with naming(f"{path}: layer {safe_repr(name)}"):
-                entries[name] = _entry(model_format.framework, layer)
+            with prefixing_errors(f"{path}: layer {safe_repr(name)}"):
+                entries[name] = _layer_entry(model_format.framework, layer)
     return entries
 
 
-def _entry(framework: str, layer: Layer) -> dict[str, Any]:
+def _layer_entry(framework: str, layer: Layer) -> dict[str, Any]:
     try:
         options: dict[str, Any] = {**presets.from_name(framework, layer.arguments)}
     except TypeError as error:

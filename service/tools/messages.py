@@ -1,4 +1,4 @@
-"""What the tools' error messages share."""
+"""Helpers for writing the tools' messages, and the error for wrong usage."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,15 +10,15 @@ class UsageError(Exception):
     """The arguments do not make sense together."""
 
 
-def enumeration(items: Sequence[str], most: int) -> str:
+def join_with_and(items: Sequence[str], most: int) -> str:
     """Join the items as in "a, b and c". Those past `most` are only counted."""
     *leading, last = items if len(items) <= most else [*items[:most], f"{len(items) - most} more"]
     return f"{', '.join(leading)} and {last}" if leading else last
 
 
 @contextmanager
-def naming(place: object) -> Iterator[None]:
-    """Put the place in front of any error's message."""
+def prefixing_errors(place: object) -> Iterator[None]:
+    """Put `place`, such as a file's name, in front of the message of any LrnError."""
     try:
         yield
     except LrnError as error:

@@ -9,5 +9,5 @@ T = TypeVar("T")
 
 
 def with_bar(items: Collection[T], unit: str) -> Iterable[T]:
-    """Count the items as they are taken. The bar shows only on a terminal, after a moment."""
+    """Iterate with a progress bar. It appears only on a terminal, and after a short delay."""
     return tqdm(items, unit=unit, disable=None, delay=0.3, leave=False)

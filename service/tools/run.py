@@ -27,21 +27,22 @@ from service.wire import npy
 LrnFunction = Callable[..., Array]
 
 _BLOCK_BYTES = 8 << 20
-_TRANSPOSING_FACTOR = 3  # a block needs more elements to have long runs in two axis orders
+# When the files' axis orders differ, a block must be larger to have long contiguous runs in each.
+_TRANSPOSING_FACTOR = 3
 _OTHER_FORMATS = (*READERS, ".json", ".onnx", ".prototxt", ".caffemodel", ".onnx.data")
-# How checkpoints begin, whatever their names: a zip archive, PyTorch's older format, and HDF5.
+# The first bytes of a checkpoint: a zip archive, PyTorch's older format, or HDF5.
 _CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"\x89HDF")
-# Rounding a tiny value to float32 loses digits. Magnified up to this much, the error stays below
-# float32's smallest normal number.
+# Rounding a tiny value to float32 loses digits. If the operator magnifies that error by no more
+# than this factor, it stays below float32's smallest normal number.
 _MAX_HARMLESS_GAIN = 2.0**23
-# NumPy computes this many float32 elements in about the time that Numba takes to load.
+# With fewer float32 elements than this, NumPy finishes before Numba would have loaded.
 _MIN_ELEMENTS_FOR_NUMBA = 1 << 28
-# How many times as long NumPy takes for each element of a gradient, and of a float16 tensor.
+# NumPy is slower on gradients and on float16, so each of their elements counts this many times.
 _GRADIENT_COST, _FLOAT16_COST = 8, 3
 
 
 def check_result_path(name: str, descriptor: Path | None, sources: list[Path]) -> None:
-    """Refuse an output that is named as another format, or would replace a model or checkpoint."""
+    """Refuse an output that has another format's suffix, or would replace a model or checkpoint."""
     target = check_output(name)
     for each in (file_of(name), target):
         if each.name.lower().endswith(_OTHER_FORMATS):
@@ -60,7 +61,7 @@ def check_result_path(name: str, descriptor: Path | None, sources: list[Path]) -
 
 
 def check_result_type(work: Workload, name: str) -> None:
-    """Refuse a name that suggests the wrong format, or a result that would narrow an input."""
+    """Refuse a suffix that suggests the wrong format, and refuse to overwrite a float64 input."""
     target = Path(name)
     suffix = target.suffix.lower()
     if work.first.is_raw and suffix == ".npy":
@@ -75,7 +76,7 @@ def check_result_type(work: Workload, name: str) -> None:
 
 
 def in_process(work: Workload, backend: str) -> LrnFunction:
-    """Return `lrn` or `lrn_grad`. For "auto", it uses NumPy unless Numba would repay its loading.
+    """Return `lrn` or `lrn_grad`. With "auto", use NumPy unless Numba is worth its loading time.
 
     The choice ignores what is in the kernel cache, so that a file always gives the same bytes.
     """
@@ -87,7 +88,7 @@ def in_process(work: Workload, backend: str) -> LrnFunction:
     return partial(function, backend=backend)
 
 
-def write_result(work: Workload, operate: LrnFunction, file: BinaryIO) -> list[str]:
+def write_result(work: Workload, compute: LrnFunction, file: BinaryIO) -> list[str]:
     """Compute into the file. Returns the names of the input types that had to be converted."""
     inputs = list(zip(work.names, work.inputs, strict=True))
     dtype = _working_type(work.inputs[0])
@@ -102,10 +103,12 @@ def write_result(work: Workload, operate: LrnFunction, file: BinaryIO) -> list[s
         elements *= _TRANSPOSING_FACTOR
     parts = blocks.cut(out, work.parameters, len(inputs) > 1, elements, work.inputs)
     for block in with_bar(parts, "block"):
-        arrays = [_read(name, each[block.box], dtype, work.parameters) for name, each in inputs]
-        result = operate(*arrays, **work.parameters._asdict())
+        arrays = [
+            _read_block(name, each[block.box], dtype, work.parameters) for name, each in inputs
+        ]
+        result = compute(*arrays, **work.parameters._asdict())
         file_arrays.write(out[block.core], result[block.core_in_box])
-        del arrays, result  # before the next block is read
+        del arrays, result  # free their memory before the next block is read
     for array in (out, *work.inputs):  # Windows cannot replace a file that is mapped
         file_arrays.close(array)
     return sorted({each.dtype.name for each in work.inputs} - {dtype.name})
@@ -115,10 +118,12 @@ def _working_type(array: Array) -> np.dtype[Any]:
     return np.dtype("<f2" if array.dtype.name == "float16" else "<f4")
 
 
-def _read(name: str, array: Array, dtype: np.dtype[Any], parameters: Parameters) -> Array:
-    """Read a block as `dtype`. Refuses float64 values whose loss would spoil the result."""
+def _read_block(name: str, array: Array, dtype: np.dtype[Any], parameters: Parameters) -> Array:
+    """Read a block as `dtype`. Refuse float64 values that overflow it, or underflow harmfully."""
     try:
-        with np.errstate(over="raise", under="raise" if _magnifies(parameters) else "ignore"):
+        with np.errstate(
+            over="raise", under="raise" if _magnifies_tiny_inputs(parameters) else "ignore"
+        ):
             return file_arrays.read(array, dtype)
     except FloatingPointError as error:
         problem = "large" if "overflow" in str(error) else "small, with these parameters,"
@@ -127,7 +132,7 @@ def _read(name: str, array: Array, dtype: np.dtype[Any], parameters: Parameters)
         ) from None
 
 
-def _magnifies(parameters: Parameters) -> bool:
+def _magnifies_tiny_inputs(parameters: Parameters) -> bool:
     """Whether a tiny input can give a result that is not tiny. The gain is at most bias^-beta."""
     if parameters.bias <= 0 or min(parameters.alpha, parameters.beta) < 0:
         return True
@@ -147,6 +152,6 @@ def _output_array(file: BinaryIO, work: Workload, dtype: np.dtype[Any]) -> Array
 
 def _allocate(file: BinaryIO, size: int) -> file_arrays.MappedFile:
     file.truncate(size)
-    if hasattr(os, "posix_fallocate"):  # a full disk then fails before the work
+    if hasattr(os, "posix_fallocate"):  # so that a full disk is reported before the work starts
         os.posix_fallocate(file.fileno(), 0, size)
     return file_arrays.MappedFile(file, "the output")

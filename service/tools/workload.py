@@ -17,23 +17,29 @@ class Workload(NamedTuple):
     """The tensors that a command has read, and the parameters to apply to them."""
 
     parameters: Parameters
-    layout: Layout  # of the files that are not raw bytes
-    first: Tensor
-    names: list[str]  # of the inputs, as the user gave them
+    layout: Layout  # the axis order of the files, except for files of raw bytes
+    first: Tensor  # the input, with the axes that it has in its file
+    names: list[str]  # the names of the inputs, as the user gave them
     inputs: list[Array]  # the input and any gradient, as N, C, H, W views
     descriptor: Descriptor | None  # None unless it fixes these tensors' sizes and type
 
 
 def with_layout(operator: Operator, layout: Layout, only_raw_files: bool) -> Operator:
-    """Give the strides of this layout to each of the operator's tensors that has none."""
+    """For each of the operator's tensors that has no Strides, fill in those of this layout."""
     descriptor = operator.descriptor
-    sizes, own = descriptor.input_tensor.sizes, descriptor.input_tensor.strides
+    sizes, given_strides = descriptor.input_tensor.sizes, descriptor.input_tensor.strides
     for axis, size in zip("HW", sizes[2:], strict=True):
         if size > 1 and axis not in layout:
             raise UsageError(f"--layout {layout} has no {axis}, and the sizes are {list(sizes)}")
     strides = strides_of(sizes, layout)
-    if own and only_raw_files and _axis_order(sizes, own) != _axis_order(sizes, strides):
-        raise UsageError(f"--layout {layout} contradicts the descriptor's Strides, {list(own)}")
+    if (
+        given_strides
+        and only_raw_files
+        and _axis_order(sizes, given_strides) != _axis_order(sizes, strides)
+    ):
+        raise UsageError(
+            f"--layout {layout} contradicts the descriptor's Strides, {list(given_strides)}"
+        )
     fields = descriptor.normalised()
     for name in descriptor.tensor_names:
         fields[name].setdefault("Strides", strides)
@@ -74,16 +80,16 @@ def from_files(
 
 
 def check_sizes(
-    name: str, array: Array, sizes: tuple[int, ...], model: str, advice: str = ""
+    name: str, array: Array, sizes: tuple[int, ...], like: str, advice: str = ""
 ) -> None:
     if array.shape != sizes:
         raise InvalidTensorError(
-            f"{name}: expected N, C, H, W to be {sizes} like {model}, found {array.shape}{advice}"
+            f"{name}: expected N, C, H, W to be {sizes} like {like}, found {array.shape}{advice}"
         )
 
 
 def check_against(operator: Operator, x: Tensor, layout: Layout) -> None:
-    """Check a descriptor's sizes and type, or only the channel count of a model's layer."""
+    """Check `x` against a descriptor's sizes and type, or against a model layer's channel count."""
     tensor, shape, view = operator.descriptor.input_tensor, x.array.shape, x.nchw(layout)
     channels = tensor.sizes[1] if operator.layer is None else operator.channels
     advice = "; --layout names other axis orders"

@@ -1,4 +1,4 @@
-"""Judges an output against float64 arithmetic.
+"""Judges an output against a reference that is computed in float64.
 
 Start with `comparison`, which uses the formulas in `reference`. `rivals` decides whether a match
 proves anything, and `plot` draws the errors.

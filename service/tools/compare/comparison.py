@@ -14,18 +14,18 @@ from service.tools.compare import reference
 from service.tools.files import blocks, file_arrays
 from service.tools.progress import with_bar
 
-# Other implementations round after every step, so these are looser than this one's own bounds.
+# These are looser than our own error bounds, because other implementations round after every step.
 DEFAULT_RTOL = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 2e-5, "float64": 2e-5}
-# GPUs flush smaller results to zero.
+# GPUs flush a result to zero if it is below float32's smallest normal number.
 DEFAULT_ATOL = float(np.finfo(np.float32).tiny)
 
 AXIS_NAMES = ("image", "channel", "row", "column")
 
 _MAP_AXES = ((0, 1), (1, 2), (2, 3))
-_MAP_CELLS = 256  # along one axis, at most
+_MAP_CELLS = 256  # the most cells that an error map has along one axis
 _BLOCK_ELEMENTS = 1 << 17
-# A gradient cubes its inputs, which leaves float64's range above this size or below its inverse.
-_LARGEST_FLOAT64 = 1e100
+# A gradient cubes its inputs. That could overflow float64 above this, or underflow below 1 / this.
+_MAX_MAGNITUDE = 1e100
 
 
 class Tolerance(NamedTuple):
@@ -62,14 +62,15 @@ class Element(NamedTuple):
 
 
 class Comparison:
-    """The count and the places of mismatches. Errors are relative, after atol is taken off."""
+    """How many elements mismatch, and where. Errors are relative, after subtracting atol."""
 
     def __init__(self, shape: tuple[int, ...], rtol: float, with_maps: bool) -> None:
         self.shape, self.rtol = shape, rtol
         self.mismatches = self.zeros = self.not_finite = 0
         self.worst = Element((0,) * 4, 0, 0, -1)
         self.axes = [np.zeros(length, bool) for length in shape]  # which indices have a mismatch
-        # The largest error over the other two axes. A long axis has several indices in one cell.
+        # For each pair of axes, a map of the largest error over the other two. On a long axis,
+        # several indices share one cell.
         self.maps = {
             pair: np.zeros([min(shape[axis], _MAP_CELLS) for axis in pair])
             for pair in (_MAP_AXES if with_maps else ())
@@ -101,9 +102,9 @@ def _other_axes(*kept: int) -> tuple[int, ...]:
 
 
 class Case(NamedTuple):
-    """An output to judge. The arrays are N, C, H, W views, and may lie in files."""
+    """An output to judge. The arrays are N, C, H, W views, and may be backed by files."""
 
-    inputs: Sequence[Array]  # the input, and for a gradient the one that arrived from above
+    inputs: Sequence[Array]  # the input and, for a gradient, the incoming gradient
     output: Array
     parameters: Parameters
     tolerance: Tolerance
@@ -119,14 +120,15 @@ class Case(NamedTuple):
         return self._replace(parameters=self.parameters._replace(**changes))
 
     def is_right(self, suspect: Sequence[int] = (0, 0, 0, 0)) -> bool:
-        """Whether every element matches. It starts at `suspect`, and stops at a mismatch."""
+        """Whether every element matches. Those near `suspect` go first, so as to fail early."""
         return self.is_right_near(suspect) and all(map(self._matches, self._blocks()))
 
     def is_right_near(self, index: Sequence[int]) -> bool:
         return self._matches(self.around(index))
 
     def around(self, index: Sequence[int]) -> Block:
-        window = self.parameters._replace(alpha=0, beta=0, bias=0)  # the block depends on no more
+        # The block depends only on the window. Zeroing the rest lets more calls hit the cache.
+        window = self.parameters._replace(alpha=0, beta=0, bias=0)
         return blocks.around(tuple(index), self.output.shape, window, len(self.inputs) > 1)
 
     def check_range(self) -> None:
@@ -134,11 +136,11 @@ class Case(NamedTuple):
         if self.inputs[0].dtype.type is not np.float64:
             return
         # Underflow matters only when Bias is near 0.
-        smallest = 0 if abs(self.parameters.bias) > _LARGEST_FLOAT64**-2 else 1 / _LARGEST_FLOAT64
+        smallest = 0 if abs(self.parameters.bias) > _MAX_MAGNITUDE**-2 else 1 / _MAX_MAGNITUDE
         for piece in file_arrays.pieces(self.inputs[0]):
-            sizes = np.abs(piece)
-            sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-            if len(beyond := sizes[(sizes < smallest) | (sizes > _LARGEST_FLOAT64)]):
+            magnitudes = np.abs(piece)
+            magnitudes = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
+            if len(beyond := magnitudes[(magnitudes < smallest) | (magnitudes > _MAX_MAGNITUDE)]):
                 raise InvalidTensorError(
                     f"an input of size {beyond[0]:.3g} is too "
                     f"{'large' if beyond[0] > 1 else 'small'} to be judged in float64"
@@ -165,7 +167,7 @@ class Case(NamedTuple):
             errors = np.maximum(np.abs(actual - expected) - self.tolerance.atol, 0)
             errors /= np.maximum(magnitude, self.tolerance.tiny)
             if (special := ~np.isfinite(errors)).any():
-                # NaN matches only NaN, and an infinity only what overflows the output's type.
+                # NaN matches only NaN. Infinity matches a value that overflows the output's type.
                 found, wanted = actual[special], expected[special].astype(self.output.dtype)
                 same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
                 errors[special] = np.where(same, 0, np.inf)

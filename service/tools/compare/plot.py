@@ -14,7 +14,7 @@ _LEAST_ERROR = 1e-17  # a logarithmic scale cannot start at 0
 
 
 def draw(comparison: Comparison, title: str, file: BinaryIO, file_format: str) -> None:
-    """Draw one map for each pair of neighbouring axes, with the worst element ringed."""
+    """Draw one map for each pair of neighbouring axes, and circle the worst element."""
     least = max(comparison.rtol, _LEAST_ERROR)
     most = max(1, 10 * least)
     colours = colormaps["viridis_r"].with_extremes(under="0.93", over="crimson")
@@ -33,7 +33,7 @@ def draw(comparison: Comparison, title: str, file: BinaryIO, file_format: str) -
         if comparison.mismatches:
             at = comparison.worst.position
             ring = {"markersize": 14, "fillstyle": "none", "clip_on": False}
-            for style, width_in_points in (("wo", 4), ("ko", 1.5)):  # to show on dark and on light
+            for style, width_in_points in (("wo", 4), ("ko", 1.5)):  # visible on any background
                 panel.plot(at[across], at[down], style, markeredgewidth=width_in_points, **ring)
         panel.set(xlabel=AXIS_NAMES[across], ylabel=AXIS_NAMES[down])
         for axis in (panel.xaxis, panel.yaxis):

@@ -14,7 +14,7 @@ class ShortWindow(NamedTuple):
 
     axes: Sequence[int] = ()
     end: int = 0  # 0 is the first element, and 1 the last
-    clamped: bool = False  # the window is cut to the tensor before it loses the element
+    clamped: bool = False  # whether the loop's bounds are clamped to the tensor before it loses one
 
 
 class Flaws(NamedTuple):
@@ -23,7 +23,7 @@ class Flaws(NamedTuple):
     # Divide Alpha by the number of elements that a window has inside the tensor. A gradient may
     # take that number from each neighbour's window, or from the element's own.
     shrinking_divisor: Literal["neighbours", "own"] | None = None
-    # What storing a square, or a sum of squares, does to it.
+    # These are applied to each square and each sum, to imitate overflow or underflow.
     store_square: Callable[[Array], Array] = np.asarray
     store_sum: Callable[[Array], Array] = np.asarray
     # The loop that sums the squares, and a gradient's second loop over the neighbours.
@@ -39,7 +39,7 @@ def evaluate(
 ) -> tuple[Array, Array]:
     """Return the result for N, C, H, W inputs, and the magnitude that its error is relative to.
 
-    A gradient's terms can cancel, so its magnitude is the sum of theirs.
+    A gradient's terms can cancel, so its error is relative to the sum of their absolute values.
     """
     axes, reach = parameters.windowed_axes, parameters.reach
     with np.errstate(all="ignore"):
@@ -86,13 +86,13 @@ def _region_sums(
 
 
 def _window_sums(values: Array, behind: int, ahead: int) -> Array:
-    """Sum windows on the first axis. Nothing is subtracted, so a huge value spoils only its own."""
+    """Sum windows on axis 0. It never subtracts, so a huge value affects only its own windows."""
     length, window = len(values), behind + ahead + 1
     # The one spare element at each end lets `behind` or `ahead` be -1.
     padded = np.zeros_like(values, shape=(length + window + 1, *values.shape[1:]))
     padded[behind + 1 : behind + 1 + length] = values
     runs, total, start, run = padded[1:], np.zeros_like(values), 0, 1
-    # `runs` holds sums of 1, 2, 4, ... neighbours, and the window's binary digits pick among them.
+    # `runs` holds the sums of 1, then 2, 4, ... neighbours. Add one for each set bit of `window`.
     while True:
         if window & run:
             total += runs[start : start + length]

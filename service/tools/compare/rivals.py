@@ -1,4 +1,8 @@
-"""Decides whether a match proves anything: on weak data, the usual mistakes match as well."""
+"""Decides whether a match proves anything.
+
+Data is "strong" if its values are large and varied enough for the window to affect the result. On
+weak data, a kernel with one of the usual mistakes would match too. Such a mistake is a "rival".
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,35 +17,36 @@ from service.tools.compare.comparison import Case, Tolerance, type_info
 from service.tools.compare.reference import Flaws
 from service.tools.files import file_arrays
 
-Fault = tuple[str, Case]  # its description, and the case as a kernel with that fault sees it
+Fault = tuple[str, Case]  # a description, and the case changed to expect that fault's output
 
 _USUAL_ALPHA = 0.0001
 _TRIAL_ELEMENTS = 2048
-_CLEAR_MARGIN = 3  # an error of this many tolerances shows on nearly any draw of strong data
+_CLEAR_MARGIN = 3  # an error this many times the tolerance shows on nearly any strong data
 
 
 class Doubt(NamedTuple):
-    """Why a match proves nothing, and what data would."""
+    """Why a match proves nothing, and what data would prove something."""
 
     rivals: list[str]  # the mistakes that would match too
-    deviation: float  # of normal random inputs that would show them
-    scale: float | None  # a factor for the input, or None if its size is not the trouble
+    deviation: float  # the standard deviation of normal random inputs that would expose them
+    scale: float | None  # what to multiply the input by, or None if scaling it would not help
 
 
 def doubt(case: Case, error: float) -> Doubt | None:
-    """Return the doubt about an output that matches, or None. `error` is its largest one."""
+    """Return why a match proves nothing, or None. `error` is the output's largest error."""
     given = case.parameters
     if not (given.alpha and given.beta):  # the window has no effect
         return None
-    # The output's own error must not be what sets it apart from a mistake.
+    # Widen the tolerance by the output's own error, so that this error cannot rule out a mistake.
     lenient = case._replace(tolerance=case.tolerance._replace(rtol=case.tolerance.rtol + error))
     zeros = np.broadcast_to(np.zeros((), case.output.dtype), case.output.shape)
     trivial = {
         "Alpha 0": lenient.with_parameters(alpha=0),
         "an output of zeros": lenient._replace(output=zeros),
     }
-    rivals = list(reproducing(trivial.items()))
-    # Strong data rules out each mistake at one end of the tensor, so it is not read again.
+    rivals = list(matching_faults(trivial.items()))
+    # Try each mistake at the two ends of the tensor first. Strong data rules it out there, which
+    # saves reading the whole tensor again.
     end = [max(length - 2, 0) for length in case.output.shape]
     suspects = [
         (name, each)
@@ -52,18 +57,18 @@ def doubt(case: Case, error: float) -> Doubt | None:
     if not (rivals or suspects or hides_bias):
         return None
 
-    # This deviation is strong under the usual Alpha and Bias. Under others, it is scaled to match.
+    # This standard deviation gives strong data with the usual Alpha and Bias. Scale it for others.
     usual = 100 if case.tolerance.eps >= type_info("bfloat16").eps else 50
     deviation = usual * math.sqrt(abs((given.bias or 1) * _USUAL_ALPHA / given.alpha))
-    typical, largest = _input_sizes(case)
-    # Data that is as large and as varied as we advise must not be doubted for a mistake that only
-    # a lucky draw would show.
+    typical, largest = _input_magnitudes(case)
+    # If the data is already as large and varied as we would advise, count only clear mistakes, and
+    # not those that only a lucky random input would expose.
     is_strong = typical > 0.85 * min(usual, deviation) and largest > 2 * typical
     margin = _CLEAR_MARGIN if is_strong else 1
-    rivals += reproducing(
+    rivals += matching_faults(
         (name, each) for name, each in suspects if _would_show(each, case, deviation, margin)
     )
-    # Only far larger inputs than those are blamed for drowning Bias.
+    # Report that the inputs hide Bias only if they are much larger than we would advise.
     if too_large := hides_bias and typical > 2 * max(usual, deviation):
         rivals.append("twice the Bias")
     scale = _rounded_up(deviation / typical) if too_large or 0 < typical < deviation else None
@@ -72,8 +77,10 @@ def doubt(case: Case, error: float) -> Doubt | None:
     return Doubt(rivals, deviation, scale) if rivals else None
 
 
-def reproducing(faults: Iterable[Fault], suspect: Sequence[int] = (0, 0, 0, 0)) -> Iterator[str]:
-    """Yield the description of each fault that reproduces the output, once."""
+def matching_faults(
+    faults: Iterable[Fault], suspect: Sequence[int] = (0, 0, 0, 0)
+) -> Iterator[str]:
+    """Yield the description of each fault that reproduces the output, without repeats."""
     found = set()
     for description, variant in faults:
         if description not in found and variant.is_right(suspect):
@@ -101,7 +108,7 @@ def _mistakes(case: Case) -> Iterator[Fault]:
         for side, alpha in product(sides, (given.alpha, given.alpha * length / size)):
             if length > 0:
                 yield name, case.with_parameters(local_size=length, alpha=alpha, even_window=side)
-    # The tenth is of Beta itself or of 1, whichever is harder to see.
+    # Change Beta by 10% or by 0.1, whichever is smaller and so harder to notice.
     tenth = min(abs(given.beta), 1) / 10
     for beta in (given.beta - tenth, given.beta + tenth):
         yield "a Beta that is off by a tenth", case.with_parameters(beta=beta)
@@ -122,7 +129,7 @@ def _would_show(mistake: Case, case: Case, deviation: float, margin: float) -> b
     shape[0] = math.ceil(_TRIAL_ELEMENTS / math.prod(shape))
     x, gradient = np.random.default_rng(0).standard_normal((2, *shape))
     inputs = [deviation * x, gradient][: len(case.inputs)]
-    # A loose tolerance of the user's must not excuse a mistake.
+    # Use at most the default tolerance, so that a loose --rtol cannot hide a mistake.
     rtol = min(case.tolerance.rtol, Tolerance.of([*case.inputs, case.output]).rtol)
     trial = mistake._replace(
         inputs=inputs,
@@ -132,13 +139,13 @@ def _would_show(mistake: Case, case: Case, deviation: float, margin: float) -> b
     return not trial.is_right()
 
 
-def _input_sizes(case: Case) -> tuple[float, float]:
-    """Return the root mean square of the input, and its largest finite size."""
+def _input_magnitudes(case: Case) -> tuple[float, float]:
+    """Return the root mean square of the input, and its largest finite magnitude."""
     squares = largest = 0.0
     for piece in file_arrays.pieces(case.inputs[0]):
-        sizes = np.abs(piece[np.isfinite(piece)])
-        squares += float(np.square(sizes).sum())
-        largest = max(largest, float(sizes.max(initial=0)))
+        magnitudes = np.abs(piece[np.isfinite(piece)])
+        squares += float(np.square(magnitudes).sum())
+        largest = max(largest, float(magnitudes.max(initial=0)))
     return math.sqrt(squares / case.output.size), largest
 
 

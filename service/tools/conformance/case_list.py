@@ -1,4 +1,4 @@
-"""A suite's list of its cases, in a table that a C program can read with `fscanf`."""
+"""Writes and parses cases.tsv, a table of a suite's cases that C can read with `fscanf`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -58,6 +58,6 @@ def parse(text: str, path: object) -> dict[str, Row]:
 
 
 def matching(names: Iterable[str], patterns: Sequence[str]) -> set[str]:
-    """Return the names that any pattern matches. It matches whole words, between hyphens."""
+    """Return the names that match any pattern. A pattern matches whole hyphen-separated words."""
     globs = [f"*-{pattern.strip('-')}-*" for pattern in patterns]
     return {name for name in names if any(fnmatchcase(f"-{name}-", each) for each in globs)}

@@ -13,18 +13,18 @@ from service.tools.conformance.suite import has_strides
 from service.tools.files import file_arrays
 
 HAVE_STRIDES = "have strides"
-_LIMITS = (65535, 4096, 1024, 256, 64, 32, 16, 8, 4, 2)  # where kernels' loops and buffers end
+_LIMITS = (65535, 4096, 1024, 256, 64, 32, 16, 8, 4, 2)  # common limits of loops and buffers
 
 
 class Evidence(NamedTuple):
     """What one case adds to a diagnosis. It holds no array, so the case's files can be closed."""
 
     traits: Sequence[str] = ()
-    causes: Sequence[str] = ()  # the faults that reproduce its output, plainest first
+    causes: Sequence[str] = ()  # the faults that reproduce its output, simplest first
 
 
 def traits(descriptor: Descriptor, x: Array) -> list[str]:
-    """Describe a case, in phrases that follow "the cases that". A tie goes to the earlier one."""
+    """Describe a case in phrases that complete "the cases that ...". Earlier phrases win ties."""
     given, (n, c, h, w) = descriptor.parameters, x.shape
     lengths = [x.shape[axis] for axis in given.windowed_axes]
     largest = np.max([np.abs(piece).max() for piece in file_arrays.pieces(x)])
@@ -64,17 +64,18 @@ def traits(descriptor: Descriptor, x: Array) -> list[str]:
 
 
 def diagnose(failed: Sequence[Evidence], passed: Sequence[Evidence]) -> list[str]:
-    """Return the diagnosis. It is one line, unless several faults share the blame."""
+    """Return the diagnosis. It is one line, unless no single fault explains every failure."""
     summary = in_common(failed, passed, "fail")
     explained, rest = {}, failed
     while counts := Counter(cause for each in rest for cause in dict.fromkeys(each.causes)):
         [(cause, count)] = counts.most_common(1)
         explained[cause], rest = count, [each for each in rest if cause not in each.causes]
-    # A few cases can fit a fault by chance: an output of zeros looks like an overflow.
+    # Report faults only if they explain at least half of the failures. A few cases can fit one by
+    # chance: an output of zeros, for example, looks like an overflow.
     if len(rest) > len(failed) / 2:
         share = "most" if explained else "any"
         return [f"{summary} No known convention or fault explains {share} of them."]
-    # Once a cause is known, a trait that passing cases have too would only mislead.
+    # Once the cause is known, it would mislead to name traits that some passing cases have too.
     if _shared_traits(failed, passed)[1]:
         summary = f"{len(failed)} of {len(failed) + len(passed)} cases fail."
     if len(explained) == 1 and not rest:
@@ -100,7 +101,7 @@ def in_common(cases: Sequence[Evidence], passed: Sequence[Evidence], verb: str) 
 
 
 def _shared_traits(cases: Sequence[Evidence], passed: Sequence[Evidence]) -> tuple[list[str], int]:
-    """Return the most telling traits that all cases share, and how many passing ones have them."""
+    """Return the shared traits that best set `cases` apart, and how many passing ones have them."""
     shared = [trait for trait in cases[0].traits if all(trait in each.traits for each in cases)]
     chosen = []
     while shared:

@@ -19,7 +19,7 @@ from service.tools.conformance.case_list import LIST_FILE, Row
 from service.tools.conformance.suite import DESCRIPTOR_FILE, OUTPUT_FILES
 from service.tools.descriptors import read_operator
 from service.tools.files import file_arrays
-from service.tools.files.opening import check_limit, mapped, parsing
+from service.tools.files.opening import check_limit, map_file, reporting_parse_errors
 from service.tools.files.tensors import read_tensor
 from service.tools.identify import faults
 from service.tools.identify.explanation import Explanation, changes, explain
@@ -50,7 +50,7 @@ class Judgement(NamedTuple):
 
 
 def find_cases(suite: Path) -> dict[str, tuple[Path, Row]]:
-    """Return each case's folder and any line in the list, by its name. `suite` may be one case."""
+    """Map each case's name to its folder and its row of cases.tsv. `suite` may be a single case."""
     listed = _read_list(suite / LIST_FILE)
     present = (each.name for each in suite.iterdir() if _is_case(each))
     folders = {name: suite / name for name in sorted({*listed, *present})}
@@ -62,11 +62,11 @@ def find_cases(suite: Path) -> dict[str, tuple[Path, Row]]:
 
 
 def _read_list(path: Path) -> dict[str, Row]:
-    if not os.path.lexists(path):  # releases before 3.0.0 wrote none
+    if not os.path.lexists(path):  # suites from releases before 3.0.0 have no list
         return {}
-    data = mapped(path)
+    data = map_file(path)
     check_limit(path, len(data), _MAX_LIST_BYTES)
-    with parsing(path, "UTF-8 text"):
+    with reporting_parse_errors(path, "UTF-8 text"):
         return case_list.parse(data.head(len(data)).decode("utf-8-sig"), path)
 
 
@@ -93,20 +93,20 @@ def judge(suite: Path, folder: Path, row: Row, options: Options) -> Judgement:
 
 
 def _read_case(folder: Path, row: Row, options: Options) -> tuple[Descriptor, Case]:
-    """Read all but the output, for which the input stands in."""
+    """Read a case's descriptor and inputs. The Case has the input as a placeholder output."""
     operator = read_operator(folder / DESCRIPTOR_FILE)
     descriptor = operator.descriptor
     for column, value in case_list.row(descriptor).items():
         if row.get(column, value) != value:
             listed = f"{LIST_FILE} gives {column} as {safe_repr(row[column])}"
             raise InvalidTensorError(f"{listed}, but {DESCRIPTOR_FILE} gives {value}")
-    # The packed inputs bound the work, whatever sizes and strides the descriptor claims.
+    # Read the .npy inputs, whose file sizes limit the work whatever sizes the descriptor claims.
     paths = [folder / f"{name}.npy" for name in descriptor.inputs]
     for path in paths:
-        path.stat()  # a path that is missing would be read as FILE:NAME, which can lead elsewhere
+        path.stat()  # fail now: a missing path could be taken as FILE:NAME, and open another file
     x, *gradient = map(str, paths)
     work = workload.from_files(x, next(iter(gradient), None), descriptor.parameters, NCHW, operator)
-    # An output that was saved in a coarser type must not earn that type's tolerance.
+    # Only the inputs set the tolerance, so an output saved in a coarser type cannot loosen it.
     tolerance = Tolerance.of(work.inputs, options.rtol, options.atol)
     case = Case(work.inputs, work.inputs[0], descriptor.parameters, tolerance)
     case.check_range()
@@ -129,14 +129,14 @@ def _judge_output(path: Path, descriptor: Descriptor, case: Case, options: Optio
     comparison = case.compare(options.with_maps)
     if not comparison.mismatches:
         return Judgement("passed", "", path.name, comparison)
-    if x.size <= _MAX_LOADED_ELEMENTS:  # each fault that is tried would read the files again
+    if x.size <= _MAX_LOADED_ELEMENTS:  # load them once, or every fault would read the files again
         *inputs, loaded = map(file_arrays.read, (*case.inputs, case.output))
         case = case._replace(inputs=inputs, output=loaded)
     suspect = comparison.worst.position
     causes = [
         *faults.convention_causes(case, suspect),
         *_stride_causes(path, descriptor, case),
-        *rivals.reproducing(faults.arithmetic_faults(case), suspect),
+        *rivals.matching_faults(faults.arithmetic_faults(case), suspect),
         *faults.loop_limits(comparison),
     ]
     altered = list(faults.altered_parameters(case, suspect))
@@ -154,14 +154,14 @@ def _stride_causes(output: Path, descriptor: Descriptor, case: Case) -> list[str
         for (name, tensor), array in zip(descriptor.inputs.items(), case.inputs, strict=True)
     ]
     packed = _as_packed(output, case.output) if output.suffix == ".bin" else case.output
-    return list(rivals.reproducing(faults.stride_faults(case, inputs, packed)))
+    return list(rivals.matching_faults(faults.stride_faults(case, inputs, packed)))
 
 
 def _as_packed(path: Path, like: Array) -> Array:
     """Read the start of a raw file as a packed tensor. Return `like` if the file is too short."""
     if not path.is_file() or path.stat().st_size < like.nbytes:
         return like
-    return np.ndarray(like.shape, like.dtype, mapped(path))
+    return np.ndarray(like.shape, like.dtype, map_file(path))
 
 
 def _unreadable(error: Exception, causes: Sequence[str] = ()) -> Judgement:

@@ -20,7 +20,7 @@ from service.tools.conformance import case_list
 DESCRIPTOR_FILE = "descriptor.json"
 OUTPUT_FILES = ("output.npy", "output.bin")
 
-# Turns normal random values, about 3 in size, into a case's input. `half` is true for FLOAT16.
+# Turns normal random values, with a deviation of 3, into an input. `half` is true for FLOAT16.
 Values = Callable[[Array, bool], Array]
 
 
@@ -45,7 +45,7 @@ def _tiny(x: Array, half: bool) -> Array:
 
 
 def _magnitudes(x: Array, half: bool) -> Array:
-    """Give the columns sizes from tiny to large. A rough power is often good in one range only."""
+    """Scale the columns from tiny to large. An approximate pow is often good in one range only."""
     return x * np.geomspace(1e-3, 1e3, x.shape[3])
 
 
@@ -59,7 +59,7 @@ class Recipe(NamedTuple):
     # Every element count is even: DxDispatch would write FLOAT16's padding into output.npy.
     shape: tuple[int, ...] = (2, 13, 5, 7)
     values: Values | None = None
-    # Of the input, the input gradient and the output. None is packed N, C, H, W.
+    # The strides of the input, the input gradient and the output. None means packed N, C, H, W.
     strides: tuple[tuple[int, ...] | None, ...] = (None, None, None)
 
 
@@ -76,11 +76,12 @@ def _strided(parameters: Parameters, *strides: tuple[int, ...] | None) -> Recipe
     return Recipe(parameters, (2, 7, 5, 6), strides=strides)
 
 
-# Strides for that shape. The padded ones leave gaps after every axis, and the last between columns.
+# Strides for the shape in `_strided`. The padded ones leave a gap after every axis, and the last of
+# them also leaves gaps between columns.
 _NHWC, _WHCN = (210, 1, 42, 7), (1, 2, 14, 70)
 _PADDED = ((320, 44, 8, 1), (290, 1, 56, 9), (500, 70, 13, 2))
 _PLANES = (2, 3, 9, 11)
-_LONG = 65538  # more than 16 bits can count, and than a GPU's grid holds on its y or z axis
+_LONG = 65538  # too long for a 16-bit counter, and for the y or z axis of a GPU's grid
 _BETAS = (0, 0.25, 0.5, 0.6, 1, 1.5, 2)
 _RECIPES = {
     # Windows. Kernels have unrolled code for each small size, and fixed buffers for the rest.
@@ -93,7 +94,7 @@ _RECIPES = {
     **{f"spatial-size{size}": Recipe(_spatial(size), _PLANES) for size in (1, 2, 3, 4, 5, 7, 9)},
     "spatial-size35": Recipe(_spatial(35), (1, 1, 38, 41)),
     "spatial-smaller-than-window": Recipe(_spatial(7), (2, 3, 2, 3)),
-    # Each axis in turn is longer than a launch or a tile. Even windows need uneven halos.
+    # Each axis in turn is longer than a launch or a tile. An even window needs an asymmetric halo.
     "channels-many": Recipe(_strong(5), (2, 1031, 1, 3)),
     "channels-large-plane": Recipe(_strong(5), (2, 5, 17, 63)),
     "channels-large-batch": Recipe(_strong(3), (_LONG, 1, 1, 1)),
@@ -116,7 +117,7 @@ _RECIPES = {
     "spatial-round-tile": Recipe(_spatial(5), (1, 4, 32, 32)),
     "spatial-round-by4": Recipe(_spatial(5), (3, 4, 12, 12)),
     "spatial-round-by8": Recipe(_spatial(4), (1, 3, 24, 24)),
-    # Parameters that have fast paths, and others that no short number holds.
+    # Parameter values that kernels have fast paths for, and values that a narrow type would round.
     **{f"channels-beta{beta}": Recipe(_strong(5, beta=beta)) for beta in _BETAS},
     **{f"spatial-beta{beta}": Recipe(_spatial(3, beta=beta), _PLANES) for beta in (0.5, 1)},
     "channels-beta8.3": Recipe(Parameters(6, 0.031, 8.3, 0.7)),
@@ -199,7 +200,7 @@ def _descriptor(kind: type[Descriptor], data_type: DataType, recipe: Recipe) -> 
 def _add_tensor(
     files: dict[str, bytes], stem: str, tensor: TensorDescriptor, values: Array
 ) -> Array:
-    """Add the tensor as raw bytes and as a packed .npy file. Return the values that those hold."""
+    """Add the tensor as raw bytes and as a packed .npy file. Return the values as stored."""
     # NaN in the gaps shows up in the result of a kernel that reads them.
     buffer = np.full(tensor.length // tensor.dtype.itemsize, np.nan, tensor.dtype)
     view = tensor.view(buffer)

@@ -1,7 +1,7 @@
 """Reads an untrusted file in a child process, which has limits on its time and memory.
 
 A few bytes of a model or a pickle can ask for endless work, or for gigabytes of zeros. There are
-too many ways to list them all, and only ending a process interrupts a library's own code.
+too many ways to check for each, and the only way to interrupt native code is to end its process.
 """
 
 import faulthandler
@@ -14,26 +14,28 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from service.errors import LimitExceededError
-from service.tools.files.opening import parsing
+from service.tools.files.opening import reporting_parse_errors
 
 T = TypeVar("T")
 
 
 class Limits(NamedTuple):
     seconds: int
-    memory_bytes: int  # beyond what the process has already. Only Linux can enforce it
-    advice: str = ""  # for a file that passes them
+    memory_bytes: int  # on top of what the process already uses; enforced only on Linux
+    advice: str = ""  # added to the error message if a file exceeds the limits
 
 
 def read_bounded(path: Path, kind: str, limits: Limits, read: Callable[[], T]) -> T:
-    """Return what `read` returns, or raise its error in one line that names the file's `kind`.
+    """Call `read` in a child process. If it fails, raise a one-line error that names the `kind`.
 
-    The function and its result must be ones that can be pickled.
+    Both `read` and its result must be picklable.
     """
     # A fork saves importing the libraries again.
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_read, args=(path, kind, limits, read, receiver, sender))
+    child = context.Process(
+        target=_read_in_child, args=(path, kind, limits, read, receiver, sender)
+    )
     with receiver, sender:
         child.start()
         try:
@@ -52,7 +54,7 @@ def read_bounded(path: Path, kind: str, limits: Limits, read: Callable[[], T]) -
     return outcome
 
 
-def _read(
+def _read_in_child(
     path: Path,
     kind: str,
     limits: Limits,
@@ -68,7 +70,7 @@ def _read(
         silence = os.open(os.devnull, os.O_WRONLY)
         faulthandler.dump_traceback_later(limits.seconds, exit=True, file=silence)
         _limit_memory(limits.memory_bytes)
-        with parsing(path, kind):
+        with reporting_parse_errors(path, kind):
             result = read()
         sender.send(result)
     except MemoryError:
@@ -76,7 +78,7 @@ def _read(
     except Exception as error:
         sender.send(error)
     finally:
-        os._exit(0)  # without a traceback for Ctrl-C
+        os._exit(0)  # exit here, so that Ctrl-C prints no traceback
 
 
 def _limit_memory(extra_bytes: int) -> None:

@@ -1,7 +1,8 @@
-"""Arrays that lie in files, and copies to and from them.
+"""Arrays that are backed by files, and the functions that read and write them.
 
-A file is mapped only so that NumPy can make views of it. Elements move by plain reads and writes:
-touching a mapped page kills the process if the file has shrunk, and scattered page faults are slow.
+A file is mapped only so that NumPy can make views of it. Elements are copied with ordinary reads
+and writes, because touching a mapped page kills the process if the file has shrunk, and because
+scattered page faults are slow.
 """
 
 import math
@@ -17,12 +18,12 @@ import numpy as np
 from service.errors import InvalidTensorError
 from service.spec.arrays import Array
 
-_CALL_BYTES = 4096  # a system call takes about as long as copying this much
+_CALL_BYTES = 4096  # the cost of one system call, counted in bytes copied
 _MAX_BUFFER_BYTES = 16 << 20  # for a buffer that also holds the gaps between elements
 _PIECE_ELEMENTS = 1 << 17
 
 
-def changed(name: object) -> InvalidTensorError:
+def file_changed_error(name: object) -> InvalidTensorError:
     return InvalidTensorError(f"{name}: the file changed while it was being read")
 
 
@@ -36,9 +37,9 @@ class MappedFile(mmap.mmap):
         try:
             self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
         except ValueError:  # it has become empty
-            raise changed(name) from None
+            raise file_changed_error(name) from None
         self.name = name
-        # A larger buffer would be filled for each short run.
+        # Keep the I/O buffer tiny, because every short read after a seek fills all of it.
         raw = FileIO(os.dup(file.fileno()), "r+" if file.writable() else "r")
         self.file = (BufferedRandom if file.writable() else BufferedReader)(raw, 64)
         weakref.finalize(self, self.file.close)
@@ -53,18 +54,18 @@ def read(source: Array, dtype: Any = None) -> Array:
     """Copy an array into memory, keeping the memory order of its axes."""
     if not (memory := _mapping(source)) or not source.size:
         return np.array(source, dtype)
-    copy, offsets, runs = _buffer(source, memory)
-    _fill(memory, offsets, runs)
+    copy, offsets, runs = _transfer_buffer(source, memory)
+    _read_runs(memory, offsets, runs)
     return copy.astype(dtype or source.dtype, copy=False)
 
 
 def write(destination: Array, source: Array) -> None:
-    """Copy into an array that lies in a file."""
+    """Copy into an array that is backed by a file."""
     memory = _mapping(destination)
     assert memory
-    copy, offsets, runs = _buffer(destination, memory)
+    copy, offsets, runs = _transfer_buffer(destination, memory)
     if runs.nbytes > copy.nbytes:
-        _fill(memory, offsets, runs)  # the gaps may hold results already
+        _read_runs(memory, offsets, runs)  # the gaps may hold results already
     copy[...] = source
     for offset, run in zip(offsets, runs, strict=True):
         memory.file.seek(offset)
@@ -91,11 +92,12 @@ def close(array: Array) -> None:
         memory.close()
 
 
-def _buffer(view: Array, memory: MappedFile) -> tuple[Array, list[int], Array]:
-    """Allocate a buffer for moving `view` to or from its file, one run of bytes for each call.
+def _transfer_buffer(view: Array, memory: MappedFile) -> tuple[Array, list[int], Array]:
+    """Allocate a buffer for copying `view` to or from its file, with one system call for each run.
 
-    Returns the buffer shaped like `view`, each run's offset in the file, and the buffer as one row
-    for each run. A run spans the fastest axes, with their gaps if that is cheaper than more calls.
+    A run is a range of bytes that covers the axes with the smallest strides. It includes the gaps
+    between elements if that is cheaper than making more calls. Returns the buffer shaped like
+    `view`, each run's offset in the file, and the same buffer with one row for each run.
     """
     shape, strides = view.shape, list(view.strides)
     axes = sorted(range(view.ndim), key=strides.__getitem__)
@@ -115,11 +117,11 @@ def _buffer(view: Array, memory: MappedFile) -> tuple[Array, list[int], Array]:
     return np.ndarray(shape, view.dtype, data, 0, strides), offsets.tolist(), data
 
 
-def _fill(memory: MappedFile, offsets: list[int], runs: Array) -> None:
+def _read_runs(memory: MappedFile, offsets: list[int], runs: Array) -> None:
     for offset, run in zip(offsets, runs, strict=True):
         memory.file.seek(offset)
         if memory.file.readinto(run) < len(run):
-            raise changed(memory.name)
+            raise file_changed_error(memory.name)
 
 
 def _mapping(array: Any) -> MappedFile | None:

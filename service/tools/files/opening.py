@@ -8,10 +8,10 @@ from operator import attrgetter
 from pathlib import Path
 
 from service.errors import InvalidTensorError, LimitExceededError, LrnError, MalformedRequestError
-from service.tools.files.file_arrays import MappedFile, changed
+from service.tools.files.file_arrays import MappedFile, file_changed_error
 
 
-def mapped(path: Path) -> MappedFile:
+def map_file(path: Path) -> MappedFile:
     """Map a file for reading. Refuses an empty file, and a stream, which could block for ever."""
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise InvalidTensorError(f"{path}: expected a regular file, found a pipe or a device")
@@ -27,7 +27,7 @@ def check_limit(name: object, size: int, limit: int, advice: str = "") -> None:
 
 
 @contextmanager
-def unchanged(paths: Sequence[Path]) -> Iterator[None]:
+def failing_if_changed(paths: Sequence[Path]) -> Iterator[None]:
     """Fail if a file is written during the block."""
 
     version = attrgetter("st_size", "st_mtime_ns")
@@ -35,11 +35,11 @@ def unchanged(paths: Sequence[Path]) -> Iterator[None]:
     yield
     for path, first in versions.items():
         if version(path.stat()) != first:
-            raise changed(path)
+            raise file_changed_error(path)
 
 
 @contextmanager
-def parsing(name: object, kind: str) -> Iterator[None]:
+def reporting_parse_errors(name: object, kind: str) -> Iterator[None]:
     """Turn any exception from a library's parser into one line that names the file."""
     try:
         with warnings.catch_warnings(action="ignore"):

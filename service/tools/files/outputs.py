@@ -1,4 +1,4 @@
-"""Decides whether a path may be written, and writes files all or not at all.
+"""Decides whether a path may be written, and writes files completely or not at all.
 
 An output is written in a hidden folder beside its path, and renamed once it is complete. Only a
 process that is killed outright, as by SIGKILL, leaves that folder behind.
@@ -51,12 +51,12 @@ def replacing(
 ) -> Iterator[list[BinaryIO]]:
     """Yield an empty file for each path. They replace the paths together if the block succeeds.
 
-    A replaced file keeps its permissions, and its owner where that is allowed. A new file gets no
-    permission that one of `sources` lacks. Windows cannot replace a file that is open or mapped, so
-    let go of those within the block.
+    A replaced file keeps its permissions, and its owner where that is allowed. A new file gets
+    only the permissions that all the `sources` have. Windows cannot replace a file that is open or
+    mapped, so close any such file before the block ends.
     """
     targets = [check_output(path, keep) for path in paths]
-    with _blaming(paths[-1]), ExitStack() as stack:
+    with _reporting_errors_as(paths[-1]), ExitStack() as stack:
         staged = [stack.enter_context(_hidden_folder(each.parent)) / each.name for each in targets]
         files = [stack.enter_context(each.open("x+b")) for each in staged]
         for new, target in zip(staged, targets, strict=True):
@@ -72,7 +72,7 @@ def replacing(
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Add files to a folder, by their relative paths. Refuse to change one that is there."""
+    """Add files to a folder, by their relative paths. Refuse to change an existing file."""
     missing = {}
     for name, data in files.items():
         path = folder / name
@@ -87,7 +87,7 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
     base = next(each for each in (folder, *folder.parents) if each.exists())
     if not base.is_dir():  # Windows would report another error
         raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(base))
-    with _blaming(folder), _hidden_folder(base) as staged:
+    with _reporting_errors_as(folder), _hidden_folder(base) as staged:
         for name, data in missing.items():
             path = staged / folder.relative_to(base) / name
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -120,7 +120,7 @@ def _set_permissions(new: Path, target: Path, sources: Sequence[Path]) -> None:
         return
     if target.exists():
         old = target.stat()
-        for owner in (-1, old.st_uid):  # a user may set the group, and only root the owner
+        for owner in (-1, old.st_uid):  # any user may set the group, but only root the owner
             with suppress(OSError):
                 os.chown(new, owner, old.st_gid)
         with suppress(PermissionError):  # FAT has no modes
@@ -128,7 +128,8 @@ def _set_permissions(new: Path, target: Path, sources: Sequence[Path]) -> None:
         return
     for source in map(Path.stat, sources):
         own, allowed = new.stat(), source.st_mode
-        if own.st_gid != source.st_gid:  # another group gets only what the source allows everyone
+        # If the groups differ, the new file's group gets no more than the source allows everyone.
+        if own.st_gid != source.st_gid:
             allowed &= 0o707 | (allowed & 0o007) << 3
         with suppress(PermissionError):
             new.chmod(stat.S_IMODE(own.st_mode) & allowed)
@@ -137,8 +138,8 @@ def _set_permissions(new: Path, target: Path, sources: Sequence[Path]) -> None:
 def _rename_together(staged: Sequence[Path], targets: Sequence[Path]) -> None:
     """Put the files in place, so that no old one is ever beside a new one.
 
-    A graph would give wrong results with another's weights. So when there are several files, the
-    old ones are first moved aside. They return if a later step fails.
+    A model would give wrong results with another model's weights. So when there are several files,
+    the old ones are first moved aside. They are moved back if a later step fails.
     """
     moves = list(zip(staged, targets, strict=True))
     if len(moves) > 1:
@@ -152,7 +153,7 @@ def _rename_together(staged: Sequence[Path], targets: Sequence[Path]) -> None:
 
 
 def _move_into(source: Path, folder: Path) -> None:
-    """Move the contents of `source`. A folder that is new appears whole, by one rename."""
+    """Move the contents of `source` into `folder`. A new subfolder is moved in a single rename."""
     for each in list(source.iterdir()):
         if (folder / each.name).is_dir():
             _move_into(each, folder / each.name)
@@ -173,7 +174,7 @@ def _is_open_descriptor(path: Path) -> bool:
 
 
 @contextmanager
-def _blaming(path: str | Path) -> Iterator[None]:
+def _reporting_errors_as(path: str | Path) -> Iterator[None]:
     """Make a system error name the user's path, and not a temporary file."""
     try:
         yield

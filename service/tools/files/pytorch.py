@@ -13,16 +13,16 @@ import torch
 from service.errors import InvalidTensorError, LimitExceededError
 from service.tools.files.bounded import Limits, read_bounded
 
-# A container may hold another many times over, or itself, so a tiny file can have endless names.
+# A container can hold itself, or another one many times, so a tiny file can yield endless names.
 _MAX_NAME_CHARACTERS = 20_000_000
 _NAMED_TYPES = (torch.Tensor, dict, list, tuple)
-# The time and memory allowed for loading any file. Both grow with its size.
+# The time and memory allowed for loading the smallest file. A larger file gets more of both.
 _BASE_SECONDS = 5
 _BASE_BYTES = 512 << 20
 
 
 def named_tensors(path: Path, unpacked_bytes: int) -> Iterator[tuple[str, Any]]:
-    """Yield each tensor with its keys joined by dots, in the file's order."""
+    """Yield each tensor in the file's order, named by the keys that lead to it, joined by dots."""
     # Even as weights only, a pickle can ask for endless work, so a child process tries it first.
     seconds = _BASE_SECONDS + path.stat().st_size // 1_000_000
     limits = Limits(seconds, _BASE_BYTES + 4 * unpacked_bytes, "; save the tensor by itself")

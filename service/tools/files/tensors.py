@@ -1,4 +1,4 @@
-"""Reads a tensor from any of the formats that people save. No file can run code."""
+"""Reads a tensor from a file in any of the usual formats, without running code from the file."""
 
 import errno
 import json
@@ -23,16 +23,16 @@ from service.spec.layouts import NCHW, Layout, as_nchw, check_shape, depth_merge
 from service.spec.tensor_descriptor import TensorDescriptor
 from service.tools.files import file_arrays
 from service.tools.files.file_arrays import MappedFile
-from service.tools.files.opening import check_limit, mapped, parsing
-from service.tools.messages import enumeration
+from service.tools.files.opening import check_limit, map_file, reporting_parse_errors
+from service.tools.messages import join_with_and
 from service.wire import binary, npy
 
 T = TypeVar("T")
 
-# For the formats that cannot be mapped. Protocol buffers have this limit too.
+# The size limit for formats that cannot be mapped. Protocol buffers have the same limit.
 _MAX_UNPACKED_BYTES = 2 << 30
 _NAMES_SHOWN = 20
-# The types that are read, by their names in .safetensors and in NumPy.
+# The types that an LRN's tensor may have: each one's name in .safetensors, and its name in NumPy.
 _TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 # The other types that a whole model may take as its input.
 _INPUT_TYPES = {"I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
@@ -61,18 +61,18 @@ def read_tensor(
     A flattened tensor takes the shape of `like` too.
     """
     path, member = _split(argument)
-    memory = mapped(path)
+    memory = map_file(path)
     if memory.head(len(npy.MAGIC)) == npy.MAGIC and member is None:
-        array = _npy(argument, memory)
+        array = _read_npy(argument, memory)
     elif reader := READERS.get(path.suffix.lower()):
-        with parsing(path, f"a {path.suffix} file"):
+        with reporting_parse_errors(path, f"a {path.suffix} file"):
             array = reader(path, member)
     elif raw and len(memory) in raw.accepted_lengths:
         return Tensor(argument, raw.view(memory), is_raw=True)
     elif not raw and like is not None and len(memory) == like.nbytes:
         array = np.ndarray(like.size, like.dtype.newbyteorder("<"), memory)
     elif path.suffix.lower() == ".npy":
-        array = _npy(argument, memory)  # its error says what the file is instead
+        array = _read_npy(argument, memory)  # its error says what the file is instead
     elif raw:
         advice = _width_advice(len(memory), math.prod(raw.sizes))
         raise binary.wrong_length({argument: raw}, f"{len(memory)}{advice}")
@@ -93,32 +93,32 @@ def read_tensor(
 
 
 def read_named(argument: str, names: Sequence[str]) -> dict[str, Array]:
-    """Read an array of any type for each name. For one name, any single tensor will do."""
+    """Read an array of any type for each name. With one name and one tensor, any name will do."""
     path, member = _split(argument)
-    memory, reader = mapped(path), READERS.get(path.suffix.lower())
+    memory, reader = map_file(path), READERS.get(path.suffix.lower())
     if len(names) > 1 and (member is not None or not reader):
         raise InvalidTensorError(
             f"{argument}: expected a file such as .npz, with a tensor for each of "
-            f"{enumeration([safe_repr(name) for name in names], _NAMES_SHOWN)}"
+            f"{join_with_and([safe_repr(name) for name in names], _NAMES_SHOWN)}"
         )
     if not reader:
-        return {name: _npy(argument, memory) for name in names}
-    with parsing(path, f"a {path.suffix} file"):
+        return {name: _read_npy(argument, memory) for name in names}
+    with reporting_parse_errors(path, f"a {path.suffix} file"):
         if len(names) == 1 and member is None:
-            with suppress(InvalidTensorError):  # there are several, so its name must choose
+            with suppress(InvalidTensorError):  # if it holds several tensors, choose by name below
                 return {names[0]: reader(path, None)}
         return {name: reader(path, member or name) for name in names}
 
 
 def file_of(argument: str) -> Path:
-    """The file of FILE or FILE:NAME."""
+    """Return the path in an argument of the form FILE or FILE:NAME."""
     return _split(argument)[0]
 
 
 def is_raw(argument: str) -> bool:
     """Whether the argument names a file of raw bytes, which does not state its own shape."""
     path = file_of(argument)
-    return path.suffix.lower() not in READERS and mapped(path).head(len(npy.MAGIC)) != npy.MAGIC
+    return path.suffix.lower() not in READERS and map_file(path).head(len(npy.MAGIC)) != npy.MAGIC
 
 
 def _split(argument: str) -> tuple[Path, str | None]:
@@ -131,7 +131,7 @@ def _split(argument: str) -> tuple[Path, str | None]:
 
 
 def _width_advice(length: int, elements: int) -> str:
-    """Name the type of a raw file whose length is right for elements of another width."""
+    """If a raw file's length would be right for another element type, return a hint naming it."""
     types = {1: "int8; dequantize it", 2: "float16", 4: "float32", 8: "float64; save it as .npy"}
     width, rest = divmod(length, elements)
     return f", which would suit {types[width]}" if width in types and not rest else ""
@@ -170,19 +170,19 @@ def _choose(path: Path, entries: Iterable[tuple[str, T]], member: str | None) ->
         raise InvalidTensorError(f"{path}: it holds no tensor")
     # In a long list, the names that resemble the user's come first.
     names = sorted(found, key=lambda name: (member or "") not in name)
-    listed = enumeration([repr(name[:200]) for name in names], _NAMES_SHOWN)
+    listed = join_with_and([repr(name[:200]) for name in names], _NAMES_SHOWN)
     problem = f"choose one as {path}:NAME" if member is None else f"{member!r} is not one"
     raise InvalidTensorError(f"{path}: its tensors are {listed}; {problem}")
 
 
-def _npy(name: str, memory: MappedFile) -> Array:
+def _read_npy(name: str, memory: MappedFile) -> Array:
     start = npy.header_length(name, memory.head(npy.PREFIX_BYTES))
     dtype, shape, fortran_order = header = npy.read_header(name, memory.head(start))
     if (found := len(memory) - start) != header.data_bytes:
         raise npy.wrong_length(name, header, found)
-    if dtype == np.dtype("V2"):  # NumPy has no name for bfloat16, and saves it as two bytes
+    if dtype == np.dtype("V2"):  # NumPy saves bfloat16 as an opaque two-byte type
         dtype = DataType.BFLOAT16.dtype
-    with parsing(name, "a .npy file"):
+    with reporting_parse_errors(name, "a .npy file"):
         return np.ndarray(shape, dtype, memory, start, order="F" if fortran_order else "C")
 
 
@@ -196,7 +196,7 @@ def _zip_entries(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
     return entries
 
 
-def _npz(path: Path, member: str | None) -> Array:
+def _read_npz(path: Path, member: str | None) -> Array:
     with zipfile.ZipFile(path) as archive:
         named = ((each.filename.removesuffix(".npy"), each) for each in _zip_entries(archive))
         entry = _choose(path, named, member)
@@ -205,7 +205,7 @@ def _npz(path: Path, member: str | None) -> Array:
             with tempfile.TemporaryFile() as unpacked, archive.open(entry) as source:
                 shutil.copyfileobj(source, unpacked)
                 unpacked.flush()
-                return _npy(str(path), MappedFile(unpacked, path))
+                return _read_npy(str(path), MappedFile(unpacked, path))
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOENT):
                 raise
@@ -215,9 +215,9 @@ def _npz(path: Path, member: str | None) -> Array:
             ) from None
 
 
-def _pytorch(path: Path, member: str | None) -> Array:
+def _read_pytorch(path: Path, member: str | None) -> Array:
     size = path.stat().st_size
-    if mapped(path).head(2) == b"PK":
+    if map_file(path).head(2) == b"PK":
         with zipfile.ZipFile(path) as archive:
             size = sum(each.file_size for each in _zip_entries(archive))
     _check_size(path, size)
@@ -230,13 +230,13 @@ def _pytorch(path: Path, member: str | None) -> Array:
     return host_view(str(path), tensor)
 
 
-def _safetensors(path: Path, member: str | None) -> Array:
+def _read_safetensors(path: Path, member: str | None) -> Array:
     from safetensors import safe_open
 
     with safe_open(path, "numpy") as file:
         name = _choose(path, ((each, each) for each in file.keys()), member)  # noqa: SIM118
     # The library has checked the header, but it can only copy a tensor, and not map it.
-    memory = mapped(path)
+    memory = map_file(path)
     start = 8 + int.from_bytes(memory.head(8), "little")
     entry = json.loads(memory.head(start)[8:])[name]
     type_name = (_TYPES | _INPUT_TYPES).get(entry["dtype"], entry["dtype"])
@@ -246,7 +246,7 @@ def _safetensors(path: Path, member: str | None) -> Array:
     return np.ndarray(entry["shape"], dtype, memory, start + entry["data_offsets"][0])
 
 
-def _onnx(path: Path, member: str | None) -> Array:
+def _read_onnx(path: Path, member: str | None) -> Array:
     _check_size(path, path.stat().st_size)
     import onnx
 
@@ -259,9 +259,9 @@ def _onnx(path: Path, member: str | None) -> Array:
 
 
 READERS: dict[str, Callable[[Path, str | None], Array]] = {
-    ".npz": _npz,
-    ".pt": _pytorch,
-    ".pth": _pytorch,
-    ".safetensors": _safetensors,
-    ".pb": _onnx,
+    ".npz": _read_npz,
+    ".pt": _read_pytorch,
+    ".pth": _read_pytorch,
+    ".safetensors": _read_safetensors,
+    ".pb": _read_onnx,
 }

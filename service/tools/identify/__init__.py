@@ -1,5 +1,6 @@
 """Finds what produced an output: a framework's convention, other parameters or a known fault.
 
-Start with `search`, which tries the `conventions` on the `pairs` of tensors, and leaves unknown
-parameters to `fitting`. For a mismatch, `explanation` also tries the usual `faults`.
+Start with `search`. It tries each of the `conventions` on the input and output that `pairs` reads,
+and `fitting` estimates the unknown parameters. When `lrn compare` finds a mismatch, `explanation`
+tries the conventions and also the usual `faults`.
 """

@@ -1,4 +1,4 @@
-"""The ways in which implementations read the same size and alpha."""
+"""The different ways in which implementations interpret the same size and alpha."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 
 from service.kernels.plan import axis_reach
 from service.spec.layouts import Layout
-from service.spec.parameters import UINT_MAX, EvenWindow, Parameters
+from service.spec.parameters import UINT_MAX, CrossChannelRegion, EvenWindow, Parameters
 
 MAX_SEARCHED_SIZE = 21
 # The layouts that are tried for an array of each rank, when the user names none.
@@ -29,13 +29,13 @@ class Convention(NamedTuple):
     divisor: int | None  # what the user's alpha is divided by; None if they gave no alpha
 
     def parameters(self, scale: float, beta: float, bias: float) -> Parameters:
-        region = "VOLUME" if self.region == "volume" else "CHANNELS"
+        region: CrossChannelRegion = "VOLUME" if self.region == "volume" else "CHANNELS"
         across = self.region != "spatial"
         alpha = float(f"{scale * self.window:.9g}")
-        return Parameters(self.window, alpha, beta, bias, across, self.side, region)  # type: ignore[arg-type]
+        return Parameters(self.window, alpha, beta, bias, across, self.side, region)
 
     def reach(self, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
-        """Return the elements behind and ahead on each NCHW axis, as far as the tensor goes."""
+        """Return how far the window reaches behind and ahead on each NCHW axis of this shape."""
         parameters = self.parameters(scale=0, beta=0, bias=0)  # only its window matters
         return tuple(axis_reach(parameters, axis, length) for axis, length in enumerate(shape))
 
@@ -74,7 +74,7 @@ class Convention(NamedTuple):
 def conventions(
     size: int | None, alpha_known: bool, layouts: Sequence[Layout]
 ) -> Iterator[Convention]:
-    """Yield every convention that fits what the user knows, the plainest first."""
+    """Yield every convention that fits what the user knows, the simplest first."""
     for layout, region in product(layouts, _SUMMED_AXES):
         for window, reading in _windows(size, alpha_known):
             base = _nominal_size(window, reading)
@@ -92,7 +92,7 @@ def _nominal_size(window: int, reading: str) -> int:
 def _windows(size: int | None, alpha_known: bool) -> Iterator[tuple[int, str]]:
     sizes = [size] if size else range(1, MAX_SEARCHED_SIZE + 1)
     yield from ((each, "size") for each in sizes)
-    if size or alpha_known:  # otherwise these are the plain odd windows again
+    if size or alpha_known:  # otherwise these would only repeat the odd windows above
         for each in (each for each in sizes if each % 2 == 0):
             yield each - 1, "trimmed"
             yield each + 1, "extended"

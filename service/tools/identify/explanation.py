@@ -1,4 +1,4 @@
-"""Finds what reproduces one wrong output."""
+"""Explains a wrong output, by finding a convention, a fault or parameters that reproduce it."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from service.tools.identify.conventions import Convention
 
 
 class Explanation(NamedTuple):
-    """A convention, a fault or changed parameters. With none of them, nothing was found."""
+    """A convention, a fault or changed parameters. If all are empty, nothing was found."""
 
     convention: Convention | None = None
     fault: str | None = None
@@ -32,7 +32,7 @@ def explain(
     altered: Iterable[Parameters],
     refit: bool = True,
 ) -> Explanation:
-    """Return the plainest explanation. `faults` and `altered` are known to reproduce the output.
+    """Return the simplest explanation. `faults` and `altered` are known to reproduce the output.
 
     With `refit`, the last resort is to fit all the parameters at once, which is slow.
     """
@@ -49,7 +49,7 @@ def explain(
 
 
 def changes(found: Parameters, given: Parameters) -> list[tuple[str, str, str]]:
-    """Return the name of each parameter that differs, its value as found, and that as given."""
+    """Return (name, found value, given value) for each parameter that differs."""
     return [
         (name, str(new).removesuffix(".0"), str(old).removesuffix(".0"))
         for (name, new), old in zip(scalar_fields(found).items(), given, strict=True)
@@ -58,7 +58,7 @@ def changes(found: Parameters, given: Parameters) -> list[tuple[str, str, str]]:
 
 
 def rounded_to(output: Array, tolerance: Tolerance) -> str | None:
-    """Name the type that the output seems computed in, if the tolerance is too tight for it."""
+    """Name the 16-bit type that the output seems rounded to, if rtol is too tight for that type."""
     values = next(file_arrays.pieces(output))
     values = values[np.isfinite(values) & (values != 0)]
     for name in ("bfloat16", "float16"):

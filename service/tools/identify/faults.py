@@ -1,4 +1,4 @@
-"""The usual mistakes of a kernel, each as a variant of a case that such a kernel would pass."""
+"""The usual mistakes in kernels. Each is imitated by changing a case to expect its output."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -57,7 +57,7 @@ def altered_parameters(case: Case, suspect: Sequence[int]) -> Iterator[Parameter
 
 
 def _likely_values(case: Case, name: str, suspect: Sequence[int]) -> Iterator[float]:
-    """Yield the values that a kernel may have used for one parameter, the plainest first."""
+    """Yield the values that a kernel may have used for one parameter, the simplest first."""
     given = getattr(case.parameters, name)
     if name == "local_size":
         yield from sorted({*range(1, MAX_SEARCHED_SIZE + 1), *range(max(given - 2, 1), given + 3)})
@@ -73,7 +73,7 @@ def _solve(case: Case, name: str, suspect: Sequence[int]) -> float:
     given, block = case.parameters, case.around(suspect)
 
     def residuals(value: float) -> Array:
-        """Return errors that are linear in the value for a forward output, and nearly so if not."""
+        """Return errors that are linear in `value`: exactly so forward, nearly for a gradient."""
         expected, actual, _ = case.with_parameters(**{name: value}).judge(block)
         ratios = expected / actual
         return np.log(ratios) if name == "beta" else ratios ** (-1 / (given.beta or 1)) - 1
@@ -96,7 +96,7 @@ def _solve(case: Case, name: str, suspect: Sequence[int]) -> float:
 def stride_faults(
     case: Case, packed_inputs: Sequence[Array], packed_output: Array
 ) -> Iterator[Fault]:
-    """Yield the ways to misread a buffer. The arrays are the case's buffers, taken as packed."""
+    """Yield the ways to misread a buffer. The arrays are the case's buffers, read as packed."""
     both = case._replace(inputs=packed_inputs, output=packed_output)
     yield "ignored strides: the tensors are taken as packed N, C, H, W", both
     yield "ignored strides of the inputs", case._replace(inputs=packed_inputs)
@@ -109,7 +109,7 @@ def stride_faults(
 
 
 def loop_limits(comparison: Comparison) -> list[str]:
-    """Describe a loop that ends early, if the wrong elements look unwritten and end one axis."""
+    """Describe a loop that ends early, if the tail of one axis looks as if it was never written."""
     partly_wrong = [axis for axis, flags in enumerate(comparison.axes) if not flags.all()]
     if len(partly_wrong) != 1 or comparison.zeros + comparison.not_finite < comparison.mismatches:
         return []
@@ -119,9 +119,9 @@ def loop_limits(comparison: Comparison) -> list[str]:
 
 
 def convention_causes(case: Case, suspect: Sequence[int]) -> list[str]:
-    """Describe the other readings of its descriptor that reproduce the output, plainest first.
+    """Describe the misreadings of the descriptor that reproduce the output, simplest first.
 
-    The words hold for any size and region, so that one reading can explain a whole suite.
+    The wording does not depend on the case's size or region, so one cause can cover a whole suite.
     """
     given = case.parameters
     size, even = given.local_size, 1 - given.local_size % 2

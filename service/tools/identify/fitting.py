@@ -23,7 +23,7 @@ class Fit(NamedTuple):
 
 
 class Samples:
-    """Region sums, and the logarithm of input over output at the same elements."""
+    """The window's sum of squares and log(input / output), at some elements of a tensor."""
 
     def __init__(self, sums: Array, log_ratios: Array) -> None:
         order = np.argsort(sums)
@@ -54,7 +54,7 @@ class Samples:
     def without_outliers(
         self, scale: float | None, beta: float | None, bias: float | None, rtol: float
     ) -> "Samples":
-        """Drop the samples that lie far from a fit of the others. One can ruin least squares."""
+        """Drop samples that lie far from a fit of the rest. One outlier can ruin least squares."""
         if len(self.sums) < _MIN_SAMPLES_TO_TRIM:
             return self
         kept = self._deviations <= max(rtol, float(np.median(self._deviations)))
@@ -67,7 +67,7 @@ class Samples:
                 break
         return Samples(self.sums[kept], self.log_ratios[kept])
 
-    def linear(self, scale: float | None, beta: float, bias: float | None) -> Fit:
+    def fit_for_beta(self, scale: float | None, beta: float, bias: float | None) -> Fit:
         """Fit for one beta, by least squares on the relative error of bias + scale * sum."""
         weights = np.exp(-self.log_ratios / beta) if beta else np.ones_like(self.sums)
         values, columns = [scale, bias], [self.sums * weights, weights]
@@ -83,45 +83,46 @@ class Samples:
 
     def best(self, scale: float | None, beta: float | None, bias: float | None) -> Fit:
         if beta is not None:
-            return self.linear(scale, beta, bias)
-        fits = [self.linear(scale, each, bias) for each in _BETAS]
-        for _ in range(24):  # halve the bracket round the best
+            return self.fit_for_beta(scale, beta, bias)
+        fits = [self.fit_for_beta(scale, each, bias) for each in _BETAS]
+        for _ in range(24):  # narrow the search around the best beta so far
             at = int(np.argmin([fit.residual for fit in fits]))
             fits = fits[max(at - 1, 0) : at + 2]
             middles = [(low.beta + high.beta) / 2 for low, high in pairwise(fits)]
-            fits += [self.linear(scale, each, bias) for each in middles]
+            fits += [self.fit_for_beta(scale, each, bias) for each in middles]
             fits.sort(key=lambda fit: fit.beta)
         return min(fits)
 
-    def roundest(
+    def best_rounded(
         self, window: int, scale: float | None, beta: float | None, bias: float | None
     ) -> Fit:
         """Return the best fit, with each unknown cut to the fewest digits that the data allow."""
         fit = self.best(scale, beta, bias)
-        allowed = _as_good_as(fit)
+        allowed = _residual_limit(fit)
 
         def first(fits: Iterable[Fit]) -> Fit:
             return next((each for each in fits if each.residual <= allowed), fit)
 
         if beta is None:
             betas = [*_USUAL_BETAS, *roundings(fit.beta)]
-            fit = first(self.linear(scale, each, bias) for each in betas)
+            fit = first(self.fit_for_beta(scale, each, bias) for each in betas)
         if bias is None:
             fit = first(
-                self.linear(scale, fit.beta, each) for each in [1.0, 0.0, *roundings(fit.bias)]
+                self.fit_for_beta(scale, fit.beta, each)
+                for each in [1.0, 0.0, *roundings(fit.bias)]
             )
         if scale is None:
             scales = [alpha / window for alpha in roundings(fit.scale * window)]
-            fit = first(self.linear(each, fit.beta, fit.bias) for each in scales)
+            fit = first(self.fit_for_beta(each, fit.beta, fit.bias) for each in scales)
         return fit._replace(beta=float(fit.beta))
 
-    def settles_beta(self, fit: Fit, scale: float | None, bias: float | None) -> bool:
-        """Whether no other beta fits as well. One does when the sums are small beside the bias."""
-        other = self.linear(scale, 1.05 * fit.beta, bias)
-        return other.residual > _as_good_as(fit)
+    def determines_beta(self, fit: Fit, scale: float | None, bias: float | None) -> bool:
+        """Whether only this beta fits. Others do too if the sums are much smaller than the bias."""
+        other = self.fit_for_beta(scale, 1.05 * fit.beta, bias)
+        return other.residual > _residual_limit(fit)
 
 
-def _as_good_as(fit: Fit) -> float:
+def _residual_limit(fit: Fit) -> float:
     """Return the largest residual that differs from the fit's only by noise and rounding."""
     return 1.3 * fit.residual + 1e-7
 

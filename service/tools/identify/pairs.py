@@ -1,4 +1,4 @@
-"""Reads the input and output that `identify` is given, and describes them once they match."""
+"""Reads the input and output of `lrn identify`, and builds the descriptor for a match."""
 
 from service.errors import InvalidTensorError
 from service.spec.data_types import DataType

@@ -26,7 +26,7 @@ from service.tools.progress import with_bar
 _SAMPLE_ELEMENTS = 1 << 19
 _SAMPLE_POINTS = 1500
 _FINALISTS = 8  # how many conventions are compared with every element
-_LARGEST_IMAGE = 1 << 21  # a fit takes about 100 bytes an element, so larger images are cropped
+_LARGEST_IMAGE = 1 << 21  # in elements; a larger image is cropped, to limit a fit's memory
 
 
 class Beliefs(NamedTuple):
@@ -41,7 +41,7 @@ class Beliefs(NamedTuple):
 class Candidate(NamedTuple):
     convention: Convention
     parameters: Parameters
-    # These two are over the samples while fitting, and over every element in a Verdict.
+    # While fitting, the next two cover only the samples. In a Verdict, they cover every element.
     mismatches: int
     error: float  # the root mean square while fitting, and the largest in a Verdict
     beta_settled: bool  # no other beta fits as well
@@ -49,15 +49,16 @@ class Candidate(NamedTuple):
 
 class Verdict(NamedTuple):
     ranked: list[Candidate]
-    matches: list[Candidate]  # the candidates that fit, and that the data cannot tell from the best
+    matches: list[Candidate]  # the candidates that fit, and fit about as well as the best one
 
 
 class Finding(NamedTuple):
     verdict: Verdict
-    output_layouts: dict[Layout, Layout]  # the output's layout for each one that the input may have
+    output_layouts: dict[Layout, Layout]  # from each possible input layout to the output's layout
 
 
-# The output with the input's axes, and the layouts that put its elements in that order.
+# The output, transposed to the input's axis order, and the pairs of input layout and output layout
+# that lead to this transposition.
 Pairing = tuple[Array, dict[Layout, Layout]]
 
 
@@ -78,7 +79,7 @@ def pairings(x: Array, y: Array, sources: list[Layout], targets: list[Layout]) -
 def best_finding(
     x: Array, pairings: list[Pairing], beliefs: Beliefs, tolerance: Tolerance
 ) -> Finding:
-    """Return the first pairing's finding in which something fits, or else the closest one."""
+    """Try each pairing, and return the first finding with a match, or else the closest finding."""
     findings = []
     for y, layouts in pairings:
         findings.append(Finding(identify(x, y, list(layouts), beliefs, tolerance), layouts))
@@ -100,12 +101,12 @@ def identify(
     `x` and `y` have the same axes, which one of the `layouts` names.
     """
     ranked = []
-    for each in _fit(x, y, layouts, beliefs, tolerance):
+    for each in _best_candidates(x, y, layouts, beliefs, tolerance):
         found = _case([x], y, each.convention.layout, each.parameters, tolerance).compare()
         ranked.append(each._replace(mismatches=found.mismatches, error=found.worst.error))
     best = min((each.error for each in ranked), default=math.inf)
     limit = min(tolerance.rtol, 3 * best + tolerance.eps)
-    # The sort is stable, so among equals the plainest stays first.
+    # The sort is stable, so among equals the simplest stays first.
     ranked.sort(key=lambda each: (each.mismatches, max(each.error, limit)))
     return Verdict(ranked, [each for each in ranked if each.error <= limit])
 
@@ -113,11 +114,11 @@ def identify(
 def other_convention(
     case: Case, layout: Layout, suspect: Sequence[int], refit: bool
 ) -> tuple[Convention, Parameters] | None:
-    """Find another reading of the same size under which a mismatching output is right.
+    """Find another convention that makes a mismatching output right, with the same size.
 
-    With `refit`, Alpha, Beta and Bias are fitted too, which only a forward output allows.
+    With `refit`, Alpha, Beta and Bias are fitted too, which is possible only for a forward output.
     """
-    height = "DH" if "D" in layout else "H"  # the case's arrays have these two as one axis
+    height = "DH" if "D" in layout else "H"  # the case's arrays have D and H merged into one axis
     layout = without_depth(layout)
     *inputs, y = (from_nchw(each, layout) for each in (*case.inputs, case.output))
     in_file = [suspect[NCHW.index(axis)] for axis in layout]
@@ -128,7 +129,7 @@ def other_convention(
         for each in conventions(size, True, layouts):
             candidates.append((each, each.parameters(alpha / (each.divisor or 1), beta, bias)))
     elif len(inputs) == 1:
-        for fit in _fit(inputs[0], y, layouts, Beliefs(size), case.tolerance):
+        for fit in _best_candidates(inputs[0], y, layouts, Beliefs(size), case.tolerance):
             candidates.append((fit.convention, fit.parameters))
     for convention, parameters in candidates:
         other = _case(inputs, y, convention.layout, parameters, case.tolerance)
@@ -143,38 +144,38 @@ def _case(
     return Case([as_nchw(x, layout) for x in inputs], as_nchw(y, layout), parameters, tolerance)
 
 
-def _fit(
+def _best_candidates(
     x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tolerance: Tolerance
 ) -> list[Candidate]:
     """Return the few conventions that best fit a sample of the elements, with their parameters."""
     beta, bias = beliefs.beta, beliefs.bias
     with np.errstate(all="ignore"):
-        promising = _promising(x, y, layouts, beliefs, tolerance)
+        promising = _promising_conventions(x, y, layouts, beliefs, tolerance)
         # Outliers are dropped only as a last resort: a few large values may be all the evidence.
         for trimming in (False, True):
             fitted = []
             for convention, scale, samples in with_bar(promising, "fit"):
                 known = (scale, beta, bias)
                 good = samples.without_outliers(*known, tolerance.rtol) if trimming else samples
-                fit = good.roundest(convention.window, *known)
+                fit = good.best_rounded(convention.window, *known)
                 parameters = convention.parameters(fit.scale, fit.beta, fit.bias)
                 if max(abs(parameters.alpha), abs(parameters.bias)) < FLOAT32_OVERFLOW:
-                    settled = beta is not None or good.settles_beta(fit, scale, bias)
+                    settled = beta is not None or good.determines_beta(fit, scale, bias)
                     misses = int((samples.errors(fit) > tolerance.rtol).sum())
                     fitted.append(Candidate(convention, parameters, misses, fit.residual, settled))
             if any(not each.mismatches for each in fitted):
                 break
-    # Residuals that differ only by noise count as equal, which keeps the plainest first.
+    # Residuals that differ only by noise count as equal, which keeps the simplest first.
     _, best = min(((each.mismatches, each.error) for each in fitted), default=(0, 0))
     fitted.sort(key=lambda each: (each.mismatches, max(each.error, 1.5 * best + 1e-8)))
     return fitted[:_FINALISTS]
 
 
-def _promising(
+def _promising_conventions(
     x: Array, y: Array, layouts: Sequence[Layout], beliefs: Beliefs, tolerance: Tolerance
 ) -> list[tuple[Convention, float | None, Samples]]:
     """Return the conventions worth fitting, each with its scale (if known) and its samples."""
-    box, inner = _sample(x.shape, layouts, beliefs.size or MAX_SEARCHED_SIZE)
+    box, inner = _sample_boxes(x.shape, layouts, beliefs.size or MAX_SEARCHED_SIZE)
     x, y = (file_arrays.read(each[box], np.float64) for each in (x, y))
     log_ratios = np.full(x.shape, np.nan)
     log_ratios[inner] = np.log(x[inner] / y[inner])
@@ -201,10 +202,10 @@ def _promising(
     return [each for each in distinct.values() if each[-1].scatter <= limit]
 
 
-def _sample(shape: tuple[int, ...], layouts: Sequence[Layout], reach: int) -> tuple[Box, Box]:
+def _sample_boxes(shape: tuple[int, ...], layouts: Sequence[Layout], reach: int) -> tuple[Box, Box]:
     """Choose evenly spaced images, cropped if they are large.
 
-    Return their box, and within it the box of elements whose windows the crop leaves whole.
+    Return the box that selects them, and an inner box of elements whose windows are not cropped.
     """
     steps, sizes = [1] * len(shape), list(shape)
     batch, *others = {layout.find("N") for layout in layouts}
@@ -222,7 +223,7 @@ def _sample(shape: tuple[int, ...], layouts: Sequence[Layout], reach: int) -> tu
 
 
 class _RegionSums:
-    """Sums of squares round some elements, from a summed-area table in extended precision."""
+    """Window sums of squares at chosen elements, from a summed-area table in extended precision."""
 
     def __init__(self, x: Array, points: tuple[Array, ...], layout: Layout) -> None:
         squares = np.nan_to_num(as_nchw(x, layout) ** 2, posinf=0).astype(np.longdouble)

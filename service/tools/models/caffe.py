@@ -31,7 +31,7 @@ _LAYER = {
     "concat_param": "Concat",
     "lrn_param": "Lrn",
 }
-# The fields that are needed here, and their types. The parser passes over all others.
+# The fields that are needed here, and their types. The parser skips all other fields.
 _SCHEMA = {
     "Net": {
         "input": "repeated string",
@@ -61,7 +61,7 @@ _REGIONS = ["ACROSS_CHANNELS", "WITHIN_CHANNEL"]
 _KEEPS_SHAPE = {"lrn", "relu", "prelu", "elu", "sigmoid", "tanh", "absval", "power", "dropout"}
 _KEEPS_SHAPE |= {"batchnorm", "scale", "bias", "eltwise", "split"}
 # Forks of Caffe add values to these enums, so they are quoted and read as strings.
-# The pattern also matches strings and comments, to pass over them.
+# The pattern also matches strings and comments, so that their contents are left alone.
 _ENUM = re.compile(r"""(["'])(?:\\.|(?!\1).)*+\1?|#.*|\b((?:type|engine|round_mode)\s*:\s*)(\w+)""")
 # An enum's value may also be written as its number in caffe.proto.
 _CUDNN, _FLOOR = ("CUDNN", "2"), ("FLOOR", "1")
@@ -80,13 +80,13 @@ def layers(path: Path) -> list[Layer]:
 def _layers(net: dict[str, Any]) -> Iterator[Layer]:
     dims = net.get("input_dim", [])
     given = net.get("input_shape") or [{"dim": dims[at : at + 4]} for at in range(0, len(dims), 4)]
-    shapes = dict(zip(net.get("input", []), map(_declared, given), strict=False))
+    shapes = dict(zip(net.get("input", []), map(_declared_shape, given), strict=False))
     for layer in map(_upgraded, net.get("layer", []) + net.get("layers", [])):
         kind, bottoms, tops = layer["type"], layer.get("bottom", [""]), layer.get("top", [""])
         shape = _output_shape(layer, [shapes.get(name, _UNKNOWN) for name in bottoms])
         shape = [size if size and 0 < size < 2**32 else None for size in shape]
         given = layer.get("input_param", {}).get("shape", []) if kind == "input" else []
-        shapes |= zip(tops, cycle([*map(_declared, given)] or [shape]), strict=False)
+        shapes |= zip(tops, cycle([*map(_declared_shape, given)] or [shape]), strict=False)
         if kind == "lrn":
             arguments = layer.get("lrn_param", {})
             # Caffe's own engine ignores k within a channel. Its cuDNN engine does not.
@@ -96,13 +96,13 @@ def _layers(net: dict[str, Any]) -> Iterator[Layer]:
             yield Layer(name, arguments, bottoms[0], tops[0], shape, overrides=overrides)
 
 
-def _declared(shape: dict[str, Any]) -> Shape:
+def _declared_shape(shape: dict[str, Any]) -> Shape:
     dims = shape.get("dim", [])
     return [size if size > 0 else None for size in dims] if len(dims) == 4 else _UNKNOWN
 
 
 def _upgraded(layer: dict[str, Any]) -> dict[str, Any]:
-    """A layer of any syntax in the newest one, with its type in lower case."""
+    """Convert a layer from any syntax to the newest one, with its type in lower case."""
     oldest = layer.get("layer", {})
     kind = (layer | oldest).get("type", "").lower()
     kind = _KINDS.get(kind, kind)
@@ -157,7 +157,7 @@ def _net_class() -> Any:
 
 
 def _output_shape(layer: dict[str, Any], inputs: list[Shape]) -> Shape:
-    """The sizes of a layer's output. Only the kinds that often precede an LRN are followed."""
+    """The sizes of a layer's output. They are known only for types that often precede an LRN."""
     batch, channels, *plane = first = inputs[0]
     kind = layer["type"]
     options = layer.get(f"{kind}_param", {})
@@ -169,12 +169,14 @@ def _output_shape(layer: dict[str, Any], inputs: list[Shape]) -> Shape:
         return [*first[:axis], sum(parts) if all(parts) else None, *first[axis + 1 :]]
     if kind not in ("convolution", "pooling", "padding"):
         return _UNKNOWN
-    plane = [n and _positions(options, axis, n, kind == "pooling") for axis, n in enumerate(plane)]
+    plane = [
+        n and _output_length(options, axis, n, kind == "pooling") for axis, n in enumerate(plane)
+    ]
     return [batch, options.get("num_output") if kind == "convolution" else channels, *plane]
 
 
-def _positions(options: dict[str, Any], axis: int, length: int, pooling: bool) -> int:
-    """How many places a convolution's or a pooling's window takes along H (0) or W (1)."""
+def _output_length(options: dict[str, Any], axis: int, length: int, pooling: bool) -> int:
+    """The length of a convolution's or a pooling's output along H (axis 0) or W (axis 1)."""
 
     def option(name: str, default: int) -> int:
         both = options.get("kernel_size" if name == "kernel" else name, [default])

@@ -2,9 +2,9 @@
 
     y = x / (bias + alpha * the mean of a window of x * x) ** beta
 
-It follows the data flow from each square, and keeps a formula for each value on the way. Only
-operators whose effect the formula holds exactly are let through, so a clamp or an epsilon cannot
-hide. The formula does not say which elements a window sums: `probes` finds that by running it.
+It follows the data flow from each square, and keeps a formula for each value on the way. It accepts
+only operators whose effect the formula describes exactly, so it cannot overlook a clamp or an
+epsilon. The formula does not say which elements a window sums: `probes` runs the chain to find out.
 """
 
 import math
@@ -18,21 +18,21 @@ from service.tools.models.graphs import Scope
 from service.tools.models.nodes import (
     FLOAT_TYPES,
     HALF_TYPES,
-    MOVES,
-    SIZE_OPERATORS,
+    MOVE_OP_TYPES,
+    SIZE_OP_TYPES,
     attributes,
     op_type,
     subgraphs,
 )
 
-_MAX_NODES = 400  # in one chain, beside its constants
+_MAX_NODES = 400  # in one chain, not counting its constants
 _MAX_SOURCES = 8  # how far a value is traced back
 _ARITHMETIC = ("Add", "Sum", "Mul", "Div", "Pow")
-_ROOTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
-# A chain with one of these, from any domain, is not an LRN. It is followed to tell the user why.
+_EXPONENTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
+# A chain with one of these, from any domain, is not an LRN. We follow it anyway, to say why not.
 _CONVERSIONS = dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], "it is quantized inside")
 _CONVERSIONS["ReorderOutput"] = "it is in ONNX Runtime's blocked layout; rewrite before optimising"
-_SPOILERS = _CONVERSIONS | dict.fromkeys(["Clip", "Max", "Min"], "it clamps a value")
+_FLAW_BY_OP_TYPE = _CONVERSIONS | dict.fromkeys(["Clip", "Max", "Min"], "it clamps a value")
 _OTHER_FORMULA = "its formula is not quite an LRN's"
 _OTHER_PADDING = "it pads with something other than zero"
 _OVERRIDABLE = "its constants are also inputs of the model, so a caller could override them"
@@ -50,7 +50,7 @@ class Formula(NamedTuple):
     spatial: bool = False  # whether its pool spans more than one axis
     flaw: str = ""  # why it is not an LRN. The numbers then mean nothing
 
-    def spoilt(self, flaw: str = _OTHER_FORMULA) -> "Formula":
+    def with_flaw(self, flaw: str = _OTHER_FORMULA) -> "Formula":
         return self._replace(flaw=self.flaw or flaw)
 
     def times(self, factor: float) -> "Formula":
@@ -58,18 +58,18 @@ class Formula(NamedTuple):
         return self._replace(alpha=self.alpha * inside, bias=self.bias * inside)
 
     def raised(self, power: float) -> "Formula":
-        # A root of an even power is an absolute value.
-        return self._replace(power=self.power * power) if self.power % 2 else self.spoilt()
+        # Refuse to raise an even power again, since its root would be an absolute value.
+        return self._replace(power=self.power * power) if self.power % 2 else self.with_flaw()
 
     def product(self, other: "Formula") -> "Formula":
         if self._replace(power=0) != other._replace(power=0):
-            return self.spoilt(other.flaw or _OTHER_FORMULA)
+            return self.with_flaw(other.flaw or _OTHER_FORMULA)
         return self._replace(power=self.power + other.power)
 
     def plus(self, other: "Formula") -> "Formula":
         alike = math.isclose(self.alpha / self.size, other.alpha / other.size, rel_tol=1e-12)
         if not (alike and self.source == other.source and self.power == other.power == 1):
-            return self.spoilt(other.flaw or _OTHER_FORMULA)
+            return self.with_flaw(other.flaw or _OTHER_FORMULA)
         return self._replace(
             size=self.size + other.size,
             alpha=self.alpha + other.alpha,
@@ -79,11 +79,11 @@ class Formula(NamedTuple):
         )
 
     def windowed_by(self, kernel_shape: list[int]) -> "Formula":
-        """Pool the value, or with an empty shape only pad it. It must be a plain sum of squares."""
+        """Pool the value, or only pad it if the shape is empty. It must be a sum of squares."""
         size = max(self.size * math.prod(kernel_shape), 1)
         spatial = self.spatial or sum(length > 1 for length in kernel_shape) > 1
         result = self._replace(size=size, windowed=True, spatial=spatial)
-        return result if self.power == 1 and self.bias == 0 else result.spoilt()
+        return result if self.power == 1 and self.bias == 0 else result.with_flaw()
 
 
 class Chain(NamedTuple):
@@ -103,7 +103,7 @@ class Finder:
         self.results: dict[str, tuple[str, Formula]] = {}  # values equal to input * formula
         self.zeros: set[str] = set()  # the values that a Concat pads with
         self.casts = {node.input[0]: node for node in scope.nodes if op_type(node) == "Cast"}
-        # A Shape whose result is known does not need its input's values.
+        # A Shape node whose result is already known does not count as a use of its input.
         self.uses = scope.uses - Counter(
             node.input[0]
             for node in scope.nodes
@@ -149,7 +149,7 @@ class Finder:
         sources, factor = {name: 1.0}, 1.0
         while len(sources) < _MAX_SOURCES and (node := self.scope.producer(name)):
             op, left, right = op_type(node), *[*node.input, "", ""][:2]
-            if op in MOVES or node.op_type in _CONVERSIONS:
+            if op in MOVE_OP_TYPES or node.op_type in _CONVERSIONS:
                 name = left
             elif op == "Mul" and (number := self._scalar(left)) is not None:
                 name, factor = right, factor * number
@@ -175,19 +175,19 @@ class Finder:
             return self._arithmetic(op, names)
         if op == "Concat":
             return self._concatenated(names)
-        if not first or op in MOVES or (op == "If" and _only_squeezes(node)):
+        if not first or op in MOVE_OP_TYPES or (op == "If" and _only_squeezes(node)):
             return first
-        if op in _ROOTS:
-            return first.raised(_ROOTS[op])
-        if node.op_type in _SPOILERS:
-            return first.spoilt(_SPOILERS[node.op_type])
+        if op in _EXPONENTS:
+            return first.raised(_EXPONENTS[op])
+        if node.op_type in _FLAW_BY_OP_TYPE:
+            return first.with_flaw(_FLAW_BY_OP_TYPE[node.op_type])
         if op not in ("Pad", "AveragePool"):
             return None
         given, padding = attributes(node), [*node.input, "", ""][2]
         if padding in self.scope.overridable:
-            first = first.spoilt(_OVERRIDABLE)
+            first = first.with_flaw(_OVERRIDABLE)
         if given.get("value") or (padding and self._scalar(padding) != 0):
-            first = first.spoilt(_OTHER_PADDING)
+            first = first.with_flaw(_OTHER_PADDING)
         return first.windowed_by(given.get("kernel_shape", []))
 
     def _concatenated(self, names: list[str]) -> Formula | None:
@@ -198,7 +198,7 @@ class Finder:
         formula = formulas[0].windowed_by([])
         padding = {name for name in names if name not in self.formulas}
         if not all(name in self.zeros or self.scope.is_zeros(name) for name in padding):
-            return formula.spoilt(_OTHER_PADDING)
+            return formula.with_flaw(_OTHER_PADDING)
         self.zeros |= padding
         return formula
 
@@ -213,11 +213,11 @@ class Finder:
         if len(formulas) == len(names) == 2 and op == "Mul":
             return formula.product(others[0])
         if not self.scope.overridable.isdisjoint(names):
-            return formula.spoilt(_OVERRIDABLE)
+            return formula.with_flaw(_OVERRIDABLE)
         comes_first = names[0] in self.formulas
         number = self._scalar(names[-1 if comes_first else 0]) if len(names) == 2 else None
         if number is None:
-            return formula.spoilt("a coefficient is not a single constant")
+            return formula.with_flaw("a coefficient is not a single constant")
         try:
             if op in ("Add", "Sum") and formula.power == 1:
                 return formula._replace(bias=formula.bias + number)
@@ -228,11 +228,11 @@ class Finder:
             if op == "Div":
                 return formula.raised(-1).times(number)
         except (ArithmeticError, ValueError):
-            return formula.spoilt()
-        return formula.raised(number) if op == "Pow" and comes_first else formula.spoilt()
+            return formula.with_flaw()
+        return formula.raised(number) if op == "Pow" and comes_first else formula.with_flaw()
 
     def _with_casts(self, x: str, output: str) -> tuple[str, str]:
-        """Extend a chain's input and output over any casts from a 16-bit type and back."""
+        """Extend a chain to include a cast from a 16-bit type before it and a cast back after."""
         scope = self.scope
         if scope.uses[output] == 1 and (cast := self.casts.get(output)):
             dtype, before = attributes(cast).get("to"), scope.producer(x)
@@ -253,7 +253,7 @@ class Finder:
             if op_type(node) != "Shape" and not data.isdisjoint(scope.reads[at]):
                 flaw = flaw or self._flaw_of_step(node, scope.reads[at], data, scope.type(x).dtype)
                 data.add(node.output[0])
-            elif op_type(node) not in SIZE_OPERATORS:
+            elif op_type(node) not in SIZE_OP_TYPES:
                 flaw = flaw or _OTHER_FORMULA
         if scope.type(output).dtype != scope.type(x).dtype:
             flaw = flaw or "its output has another type than its input"
@@ -263,7 +263,7 @@ class Finder:
         return Chain(x, formula._replace(flaw=flaw), nodes, shared, self.zeros)
 
     def _nodes_between(self, x: str, output: str) -> tuple[list[int], str]:
-        """Collect a chain's nodes, with those that give them sizes. Also return any flaw."""
+        """Return a chain's nodes, including those that compute sizes for it, and any flaw."""
         scope = self.scope
         found, names = set[int](), [output]
         while names:
@@ -281,10 +281,10 @@ class Finder:
         return sorted(found), ""
 
     def _flaw_of_step(self, node: NodeProto, names: list[str], data: set[str], dtype: int) -> str:
-        """Name what is wrong with one step, if it is something that a trial could miss.
+        """Name what is wrong with one node, if the trial run in `probes` could miss it.
 
-        A trial runs in float64, which hides rounding. It also runs on a small tensor, from which a
-        crop may take nothing.
+        The trial runs in float64, which hides rounding. It also runs on a small tensor, from which
+        a crop may remove nothing.
         """
         op = op_type(node)
         if op not in (*_ARITHMETIC, "Concat") and not data.isdisjoint(set(names) - {names[0]}):
@@ -292,7 +292,7 @@ class Finder:
         wider = FLOAT_TYPES[2 if dtype in HALF_TYPES else 3 :]
         if op == "Cast" and attributes(node).get("to") not in (dtype, *wider):
             return "it rounds to a narrower type inside"
-        # While x stays whole, a constant crop of the divisor leaves shapes that do not fit.
+        # A constant crop of the divisor needs no check: its shape would no longer match x's.
         if op in ("Slice", "Gather") and names[0] not in self.formulas:
             return "it crops its input"
         if op == "Slice" and not all(name in self.scope.constants for name in names[1:]):

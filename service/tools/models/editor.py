@@ -25,13 +25,13 @@ class Editor:
         bodies: tuple[Body, ...] = (reader.model.graph, *reader.model.functions)
         self._taken = {name for body in bodies for name in _names(body)}
         self._suffixes: defaultdict[str, Iterator[int]] = defaultdict(lambda: count(2))
-        # Each call of a function must give its values the same names, to come out the same.
-        self._value_name = cache(self._fresh)
+        # Reuse value names across calls of a function, so that equal rewrites give equal bodies.
+        self._value_name = cache(self._unique_name)
         # For each function, the names of its changed versions, by their contents.
         self._versions: defaultdict[FunctionKey, dict[bytes, str]] = defaultdict(dict)
 
     def replace(self, found: LrnMatch, form: Sequence[NodeProto]) -> None:
-        """Plan to put a copy of the form in the layer's place. `apply` does it."""
+        """Record that a copy of `form` will replace the layer. Nothing changes until `apply`."""
         old, nodes, renamed = found.node, deepcopy(form), {INPUT: found.input}
         for node in nodes:
             node.name = renamed[node.output[0]] = self._value_name(
@@ -86,7 +86,7 @@ class Editor:
         versions = self._versions[key]
         if text not in versions:
             if versions or keep_original:
-                body.name = self._fresh(body.name)
+                body.name = self._unique_name(body.name)
                 # A function must come before its callers, as its original does.
                 functions = self._reader.model.functions
                 functions.insert([*map(function_key, functions)].index(key) + 1, body)
@@ -95,7 +95,7 @@ class Editor:
             versions[text] = body.name
         call.op_type = versions[text]
 
-    def _fresh(self, wanted: str) -> str:
+    def _unique_name(self, wanted: str) -> str:
         name = wanted
         while name in self._taken:
             name = f"{wanted}_{next(self._suffixes[wanted])}"
@@ -111,7 +111,7 @@ def _inner_first(scope: Scope) -> Iterator[Scope]:
 
 
 def _names(body: Body) -> Iterator[str]:
-    """Yield every name in the body, whatever it names."""
+    """Yield every name in the body and its subgraphs: those of graphs, nodes and values."""
     yield body.name
     yield from (each.name for each in body.value_info)
     if isinstance(body, GraphProto):

@@ -12,12 +12,12 @@ from service.spec.parameters import Parameters, to_float32
 from service.tools.models.nodes import HALF_TYPES
 from service.tools.models.probes import UnconfirmedError
 
-INPUT = "x"  # the name that the nodes read. The last of them gives the result
-_MAX_PADDING = 4096  # channels. With more, a model that ran before could run out of memory
+INPUT = "x"  # the name of a form's input. The form's last node gives its result
+_MAX_PADDING = 4096  # in channels. More could make a model that ran before run out of memory
 
 
 class NodeContext(NamedTuple):
-    """What a layer's nodes depend on, beside its parameters."""
+    """What a layer's new nodes depend on, other than its parameters."""
 
     opset: int
     dtype: int
@@ -33,7 +33,7 @@ def portable(parameters: Parameters, context: NodeContext) -> list[NodeProto]:
 
 
 def lrn(parameters: Parameters, context: NodeContext) -> list[NodeProto]:
-    """Write an LRN node, if both ONNX Runtime and OpenVINO will compute it rightly."""
+    """Write an LRN node, if both ONNX Runtime and OpenVINO will compute it correctly."""
     size, alpha, beta, bias = parameters[:4]
     if size % 2 == 0:
         raise UnconfirmedError("ONNX Runtime refuses an LRN node of an even size")
@@ -46,7 +46,7 @@ def lrn(parameters: Parameters, context: NodeContext) -> list[NodeProto]:
     if to_float32(bias) < to_float32(alpha / size):
         raise UnconfirmedError("ONNX Runtime's LRN node is inexact with a bias below alpha / size")
     builder = _NodeBuilder(context)
-    if is_whole(bias):
+    if is_int32(bias):
         builder.apply("LRN", INPUT, size=size, alpha=alpha, beta=beta, bias=bias)
         return builder.nodes
     x = builder.widen(INPUT)
@@ -61,8 +61,8 @@ def scaled(nodes: list[NodeProto], context: NodeContext, factor: float) -> list[
     return [*nodes, constant, helper.make_node("Mul", [nodes[-1].output[0], "factor"], ["scaled"])]
 
 
-def is_whole(bias: float) -> bool:
-    """Whether OpenVINO keeps this bias, which it converts to a 32-bit integer."""
+def is_int32(bias: float) -> bool:
+    """Whether the bias survives OpenVINO, which converts it to a 32-bit integer."""
     return bias % 1 == 0 and abs(bias) < 2**31
 
 
@@ -76,7 +76,7 @@ class _NodeBuilder(OnnxBuilder):
     """Appends nodes to a list. Its methods take and return the names of values."""
 
     def __init__(self, context: NodeContext) -> None:
-        # An input of unknown rank is summed as three axes.
+        # `region_sums` reshapes an input of unknown rank to three axes.
         rest = [None] * ((context.rank or 3) - 2)
         super().__init__([None, context.channels, *rest], context.opset)
         self.nodes: list[NodeProto] = []
@@ -94,14 +94,15 @@ class _NodeBuilder(OnnxBuilder):
             return self._constant(np.array(value, dtype))
 
     def integers(self, *values: int) -> str:
-        if self.opset < 9:  # its Constant holds only floats
+        if self.opset < 9:  # before opset 9, a Constant can hold only floats
             floats = self._constant(np.array(values, np.float32))
             return self.apply("Cast", floats, to=TensorProto.INT64)
         return self._constant(np.array(values, np.int64))
 
-    def region_sums(self, x: str, parameters: Parameters, behind: int, ahead: int) -> Any:
+    def region_sums(self, x: str, parameters: Parameters, behind: int, ahead: int) -> str:
         if self._context.rank:
-            return super().region_sums(x, parameters, behind, ahead)
+            sums: str = super().region_sums(x, parameters, behind, ahead)
+            return sums
         three_axes = self.apply("Reshape", x, self.integers(0, 0, -1))
         sums = super().region_sums(three_axes, parameters, behind, ahead)
         return self.apply("Reshape", sums, self.apply("Shape", x))

@@ -1,8 +1,8 @@
 """Reads an ONNX model into scopes, each with the types and small constants of its values.
 
-Types are inferred one node at a time, with sizes worked out on the way. The library's pass over a
-whole model has no limits: forty nodes that each double a shape would fill the memory. The passes of
-`onnx_ir` found only one of three layers in a model from PyTorch's older exporter.
+Types are inferred one node at a time, with sizes worked out on the way. ONNX's own inference over
+a whole model has no limits, so a few dozen nodes that each double a shape would fill the memory.
+With the passes of `onnx_ir`, we would miss layers in models from PyTorch's older exporter.
 """
 
 import math
@@ -20,7 +20,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 from service.spec.arrays import Array
 from service.tools.models.nodes import (
     DOMAINS,
-    SIZE_OPERATORS,
+    SIZE_OP_TYPES,
     SMALL,
     Body,
     Type,
@@ -37,7 +37,7 @@ from service.tools.models.nodes import (
 
 FunctionKey: TypeAlias = tuple[str, str, str]
 
-# Limits on what calls of functions expand to.
+# Limits on the nodes that a model's function calls expand to, and on how deeply the calls nest.
 MAX_CALLED_NODES, MAX_CALL_DEPTH = 250_000, 100
 
 
@@ -75,12 +75,13 @@ class Scope:
 
     def __init__(self, body: Body, opset: int, folder: Path) -> None:
         self.body, self.opset = body, opset
-        self.folder = folder  # the model's, which holds any external weights
+        self.folder = folder  # the model's folder, which holds any external weights
         self.types: dict[str, Type] = {}
         self.constants: dict[str, Array] = {}  # the small ones
         self.large_constants: dict[str, TensorProto] = {}
         self.overridable: set[str] = set()  # inputs that have a default
-        self.outer_names: dict[str, str] = {}  # the caller's, for a function's inputs and outputs
+        # The caller's names for a function's inputs and outputs.
+        self.outer_names: dict[str, str] = {}
         self.inner: dict[int, list[Scope]] = {}  # subgraphs and calls, by their node's position
         self.nodes = list(body.node)
         self.reads = [reads(node) for node in self.nodes]
@@ -95,17 +96,17 @@ class Scope:
     def producer(self, name: str) -> NodeProto | None:
         return self.nodes[self.producers[name]] if name in self.producers else None
 
-    def learn(self, name: str, found: Type) -> None:
-        self.types[name] = found.completed(self.type(name))
+    def update_type(self, name: str, found: Type) -> None:
+        self.types[name] = found.filled_from(self.type(name))
 
     def bind(self, name: str, outer: "Scope", outer_name: str) -> None:
         """Make the name stand for a value of the scope around this one."""
-        self.learn(name, outer.type(outer_name))
+        self.update_type(name, outer.type(outer_name))
         if outer_name in outer.constants:
             self.constants[name] = outer.constants[outer_name]
 
     def add_constant(self, name: str, tensor: TensorProto) -> None:
-        self.learn(name, Type(tensor.data_type, tuple(tensor.dims[: SMALL + 1])))
+        self.update_type(name, Type(tensor.data_type, tuple(tensor.dims[: SMALL + 1])))
         if self.type(name).elements > SMALL or tensor.ByteSize() >= 1 << 16:
             self.large_constants[name] = tensor
         elif (values := self._values(tensor)) is not None:
@@ -136,7 +137,7 @@ class Scope:
         return producers
 
     def _sort(self) -> None:
-        """Put the nodes in the order of their data flow, which runtimes do not insist on."""
+        """Sort the nodes topologically. Runtimes accept unsorted models, so we must too."""
         sources = ([self.producers[n] for n in ns if n in self.producers] for ns in self.reads)
         try:
             order = list(TopologicalSorter(dict(enumerate(sources))).static_order())
@@ -159,7 +160,7 @@ class Reader:
 
     def _read_graph(self, scope: Scope, graph: GraphProto) -> None:
         for each in (*graph.value_info, *graph.output, *graph.input):
-            scope.learn(each.name, Type.of(each.type))
+            scope.update_type(each.name, Type.of(each.type))
         # From IR version 4, an initializer that is an input too is only that input's default.
         inputs = {each.name for each in graph.input} if self.model.ir_version >= 4 else set()
         for tensor in graph.initializer:
@@ -172,7 +173,7 @@ class Reader:
     def _read_nodes(self, scope: Scope) -> None:
         for at, node in enumerate(scope.nodes):
             inferred: Sequence[Type] = ()
-            if op_type(node) in (*SIZE_OPERATORS, "LRN") and not (
+            if op_type(node) in (*SIZE_OP_TYPES, "LRN") and not (
                 node.output and (node.input or node.op_type == "Constant")
             ):
                 raise ValueError(f"a {node.op_type} node lacks its input or its output")
@@ -186,16 +187,16 @@ class Reader:
                 with suppress(Exception):  # what the library cannot infer stays unknown
                     inferred = _read_plain_node(scope, node)
             for name, each in zip(node.output, inferred, strict=False):
-                scope.learn(name, each)
-            _share_data_type(scope, node)
+                scope.update_type(name, each)
+            _propagate_data_type(scope, node)
         for node in reversed(scope.nodes):
-            _share_data_type(scope, node)
+            _propagate_data_type(scope, node)
 
     def _read_subgraph(self, parent: Scope, node: NodeProto, graph: GraphProto) -> Scope:
         scope = Scope(graph, parent.opset, parent.folder)
         for name in outer_reads(graph):
             scope.bind(name, parent, name)
-        if op_type(node) in ("Loop", "Scan"):  # the sizes may change from one turn to the next
+        if op_type(node) in ("Loop", "Scan"):  # the sizes may change between iterations
             for inner, outer in zip(reversed(graph.input), reversed(node.input), strict=False):
                 scope.types[inner.name] = Type(parent.type(outer).dtype)
         self._read_graph(scope, graph)
@@ -203,7 +204,8 @@ class Reader:
 
     def _read_call(self, caller: Scope, node: NodeProto, function: FunctionProto) -> Scope:
         body = _with_attributes(function, node)
-        # A valid function's operators mean the same in the model's opset, and so must new ones.
+        # A function's operators must mean the same in its own opset and in the model's. Give it the
+        # model's opset if that changes nothing, so that the nodes we add follow this rule too.
         with suppress(onnx.defs.SchemaError):
             opsets, used = (opset_of(body), opset_of(self.model)), {*map(op_type, all_nodes(body))}
             if all(len({schema(op, n).since_version for n in opsets}) == 1 for op in used if op):
@@ -245,7 +247,7 @@ def _read_plain_node(scope: Scope, node: NodeProto) -> list[Type]:
     if op == "Constant" and (first := node.attribute[0]).name == "value":
         scope.add_constant(output, first.t)
         return []
-    if (node.domain, node.op_type) == ("com.microsoft", "FusedConv"):  # ONNX Runtime's
+    if (node.domain, node.op_type) == ("com.microsoft", "FusedConv"):  # added by ONNX Runtime
         kept = [each for each in node.attribute if not each.name.startswith("activation")]
         node = NodeProto(op_type="Conv", input=node.input[:2], output=[output], attribute=kept)
     elif not op:
@@ -255,12 +257,12 @@ def _read_plain_node(scope: Scope, node: NodeProto) -> list[Type]:
     if target and op_type(target) == "Shape" and not target.attribute:
         return [Type(shape=scope.type(target.input[0]).shape)]
     if node.op_type == "Conv" and (weights := scope.type(node.input[1]).shape):
-        scope.learn(node.input[0], Type(shape=(None,) * len(weights)))
+        scope.update_type(node.input[0], Type(shape=(None,) * len(weights)))
     inferred = infer(node, scope.types, scope.constants, scope.opset)
     values: Mapping[str, Array] = scope.constants
     if op == "Shape" and (source := scope.type(node.input[0])).elements < math.inf:
         values = {node.input[0]: np.broadcast_to(np.float32(0), cast(Any, source.shape))}
-    if op in SIZE_OPERATORS and all(name in values for name in reads(node)):
+    if op in SIZE_OP_TYPES and all(name in values for name in reads(node)):
         with suppress(Exception):
             scope.constants[output] = evaluate(node, values, scope.opset, SMALL)
     return [inferred.get(name, Type()) for name in node.output]
@@ -276,10 +278,10 @@ def _control_flow_types(node: NodeProto, scopes: Sequence[Scope]) -> list[Type]:
     return []
 
 
-def _share_data_type(scope: Scope, node: NodeProto) -> None:
-    """Give a value the data type of those that the operator needs it to agree with.
+def _propagate_data_type(scope: Scope, node: NodeProto) -> None:
+    """Copy a known data type to the node's other inputs and outputs that must have the same one.
 
-    That finds a type behind another vendor's operator, where inference stops.
+    This recovers the type after another vendor's operator, where ONNX's inference stops.
     """
     if all(scope.type(name).dtype for name in (*node.input, *node.output) if name):
         return
@@ -289,4 +291,4 @@ def _share_data_type(scope: Scope, node: NodeProto) -> None:
         pairs = [(name, each.type_str) for name, each in formal if name and each.is_homogeneous]
         known = {kind: dtype for name, kind in pairs if (dtype := scope.type(name).dtype)}
         for name, kind in pairs:
-            scope.learn(name, Type(scope.type(name).dtype or known.get(kind, 0)))
+            scope.update_type(name, Type(scope.type(name).dtype or known.get(kind, 0)))

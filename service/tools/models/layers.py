@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from service.errors import InvalidDescriptorError, MalformedRequestError, safe_repr
-from service.tools.messages import enumeration
+from service.tools.messages import join_with_and
 
 T = TypeVar("T")
 
@@ -38,15 +38,15 @@ def distinct_names(names: Sequence[str]) -> list[str]:
     return list(result)
 
 
-def chosen(path: Path, by_name: dict[str, T], only: str | None) -> dict[str, T]:
+def select_layers(path: Path, by_name: dict[str, T], only: str | None) -> dict[str, T]:
     """Return the entry that `only` names, or all of them if it is None."""
     if only is None:
         return by_name
     if only not in by_name:
-        known = f"one of {listed(by_name)}" if by_name else "a layer: no LRN was found"
+        known = f"one of {list_names(by_name)}" if by_name else "a layer: no LRN was found"
         raise InvalidDescriptorError(f"{path}: {safe_repr(only)} is not {known}")
     return {only: by_name[only]}
 
 
-def listed(names: dict[str, Any]) -> str:
-    return enumeration([safe_repr(name, 200) for name in names], MAX_NAMES_LISTED)
+def list_names(names: dict[str, Any]) -> str:
+    return join_with_and([safe_repr(name, 200) for name in names], MAX_NAMES_LISTED)

@@ -1,4 +1,4 @@
-"""Reads, types and runs single ONNX nodes."""
+"""Inspects a single ONNX node, infers the types of its outputs, and runs it."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -18,11 +18,30 @@ Shape: TypeAlias = tuple[int | str | None, ...]
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 FLOAT_TYPES = (*HALF_TYPES, TensorProto.FLOAT, TensorProto.DOUBLE)
 # Operators that rearrange or pick the elements of their first input, and compute nothing.
-MOVES = {"Cast", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose"}
-MOVES |= {"Unsqueeze"}
+MOVE_OP_TYPES = {
+    "Cast",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Transpose",
+}
+MOVE_OP_TYPES |= {"Unsqueeze"}
 # Operators with which exporters work out sizes and coefficients.
-SIZE_OPERATORS = MOVES | {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Reciprocal", "Equal", "Where"}
-SIZE_OPERATORS |= {"CastLike", "Concat", "Constant", "ConstantOfShape", "Expand", "Shape", "Size"}
+SIZE_OP_TYPES = MOVE_OP_TYPES | {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Mod",
+    "Neg",
+    "Reciprocal",
+    "Equal",
+    "Where",
+}
+SIZE_OP_TYPES |= {"CastLike", "Concat", "Constant", "ConstantOfShape", "Expand", "Shape", "Size"}
 DOMAINS = ("", "ai.onnx")  # two names for ONNX's own operators
 SMALL = 64  # the most elements of a constant that is kept, and the most axes of a shape
 
@@ -50,7 +69,7 @@ class Type(NamedTuple):
         sizes = [size if isinstance(size, int) else math.inf for size in self.shape or ()]
         return math.inf if self.shape is None or math.inf in sizes else math.prod(sizes)
 
-    def completed(self, other: "Type") -> "Type":
+    def filled_from(self, other: "Type") -> "Type":
         """This type, with what it lacks taken from the other."""
         shape = other.shape if self.shape is None else self.shape
         if shape and other.shape and len(shape) == len(other.shape):
@@ -98,7 +117,7 @@ def output_names(body: Body) -> list[str]:
 
 
 def evaluate(node: NodeProto, values: Mapping[str, Array], opset: int, limit: int) -> Array:
-    """Run one node with `onnx.reference`, unless its result would pass `limit` elements."""
+    """Run one node with `onnx.reference`, unless its result would exceed `limit` elements."""
     inputs = {name: values[name] for name in reads(node)}
     types = {k: Type(helper.np_dtype_to_tensor_dtype(v.dtype), v.shape) for k, v in inputs.items()}
     if not subgraphs(node) and infer(node, types, inputs, opset)[node.output[0]].elements > limit:

@@ -20,7 +20,7 @@ from service.tools.models.nodes import Shape, attributes, op_type
 
 
 class LrnMatch(NamedTuple):
-    """An LRN, or with a `flaw` a chain that only looks like one."""
+    """An LRN in a model. If `flaw` is set, it is a chain that only looks like an LRN."""
 
     scope: Scope
     position: int  # of the node that gives the result
@@ -88,18 +88,18 @@ def _in_scope(scope: Scope) -> Iterator[LrnMatch]:
         if op_type(node) == "LRN":
             yield LrnMatch(scope, at, node.input[0], attributes(node), {})
         elif at in chains:
-            yield _confirmed(scope, chains[at])
+            yield _match_of_chain(scope, chains[at])
         for inner in scope.inner.get(at, []):
             yield from _in_scope(inner)
 
 
-def _confirmed(scope: Scope, chain: Chain) -> LrnMatch:
+def _match_of_chain(scope: Scope, chain: Chain) -> LrnMatch:
     found = LrnMatch(scope, chain.nodes[-1], chain.input, {}, {}, chain)
     try:
         parameters = probes.confirm(scope, chain)
     except probes.UnconfirmedError as error:
         return found._replace(flaw=str(error))
-    scope.learn(found.node.output[0], scope.type(chain.input))
+    scope.update_type(found.node.output[0], scope.type(chain.input))
     # The coefficients are products of rounded constants, such as 5 times 0.0001 / 5.
     tolerance = 1e-15 if scope.type(chain.input).dtype == TensorProto.DOUBLE else 4e-7
     alpha, beta, bias = (_shortest(value, tolerance) for value in parameters[1:4])

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 from onnx import NodeProto, helper
 
 from service.spec.arrays import Array
@@ -39,12 +40,12 @@ def confirm(scope: Scope, chain: Chain) -> Parameters:
     fitting = _candidates(chain.formula)
     shape = scope.type(chain.input).shape
     runs, failure = 0, None
-    # Where the rank is not known, the chain must be right for each that it can run with.
+    # If the rank is unknown, the chain must be right for every rank that it can run with.
     for dims in [shape] if shape else [(None,) * rank for rank in (3, 4, 5)]:
         try:
             # Two trials have different sizes, so that no step can suit one by chance.
             for trial in range(2):
-                fitting = _fitting(scope, chain, dims, trial, fitting)
+                fitting = _matching_candidates(scope, chain, dims, trial, fitting)
             runs += 1
         except UnconfirmedError:
             raise
@@ -64,7 +65,7 @@ def layer_error(
     wanted: Parameters,
 ) -> float:
     """The largest relative error of the nodes, which take `x` and compute in their own types."""
-    values = {x: _seeded(shape, wanted, helper.tensor_dtype_to_np_dtype(dtype))}
+    values = {x: _seeded_input(shape, wanted, helper.tensor_dtype_to_np_dtype(dtype))}
     step = partial(evaluate, opset=opset, limit=_MAX_ELEMENTS)
     return _error(values[x], _run(nodes, values, step), wanted)
 
@@ -79,27 +80,29 @@ def _candidates(formula: Formula) -> list[Parameters]:
     return [ahead] if size % 2 else [ahead, ahead._replace(even_window="BEHIND")]
 
 
-def _fitting(
+def _matching_candidates(
     scope: Scope, chain: Chain, dims: Shape, trial: int, candidates: list[Parameters]
 ) -> list[Parameters]:
     """Keep the candidates that give the chain's result."""
     nodes, first = [scope.nodes[at] for at in chain.nodes], candidates[0]
     names = {name for at in chain.nodes for name in scope.reads[at]}
     values = {name: _widened(scope.constants[name]) for name in names if name in scope.constants}
-    # The rest are zeros to pad with, and earlier tensors whose Shape an exporter took.
+    # The chain's other inputs are zeros for padding, and tensors of which it reads only the shape.
     others = sorted(names - {chain.input, *values, *(node.output[0] for node in nodes)})
 
     def trial_size(axis: int) -> int:
         """A size that differs from the other axes', and is longer than a window along it."""
         return (first.local_size if axis in first.windowed_axes else 1) + 1 + axis + trial
 
-    full, *shapes = _sizes([dims, *(scope.type(name).shape or () for name in others)], trial_size)
+    full, *shapes = _concrete_shapes(
+        [dims, *(scope.type(name).shape or () for name in others)], trial_size
+    )
     for name, shape in zip(others, shapes, strict=True):
         values[name] = np.broadcast_to(np.float64(0), shape)
 
     def fitting(shape: list[int]) -> list[Parameters]:
-        x = _seeded(shape, first, np.float64)
-        step = _ChainStep(chain, scope.opset, full, shape)
+        x = _seeded_input(shape, first, np.float64)
+        step = _ChainRunner(chain, scope.opset, full, shape)
         y = _run(nodes, values | {chain.input: x}, step.run)
         return [each for each in candidates if _error(x, y, each) <= _CHAIN_RTOL]
 
@@ -113,11 +116,11 @@ def _fitting(
     return found
 
 
-def _sizes(shapes: Sequence[Shape], trial_size: Callable[[int], int]) -> list[list[int]]:
+def _concrete_shapes(shapes: Sequence[Shape], trial_size: Callable[[int], int]) -> list[list[int]]:
     """The shapes, with a number for each dynamic size. The first is that of the chain's input."""
     texts = [size for shape in shapes for size in shape if isinstance(size, str)]
     formulas = [text for text in texts if _EXPRESSION.fullmatch(text)] if len(shapes) > 1 else []
-    # The sizes in those formulas must be large enough to outlast a network's strides.
+    # Give the symbols large values, so that the sizes stay positive after a network's strides.
     symbols = dict.fromkeys(re.findall(r"[A-Za-z_]\w*", " ".join(formulas)))
     chosen = {name: 96 + 32 * trial_size(0) + 17 * at for at, name in enumerate(symbols)}
     for text in formulas:
@@ -144,8 +147,8 @@ def _run(nodes: Sequence[NodeProto], given: Mapping[str, Array], step: Step) -> 
     return result
 
 
-class _ChainStep(NamedTuple):
-    """Runs a node of a chain without rounding, for an input that is `small` in place of `full`."""
+class _ChainRunner(NamedTuple):
+    """Runs a chain's nodes in float64, on an input of shape `small` and not the model's `full`."""
 
     chain: Chain
     opset: int
@@ -192,7 +195,7 @@ def _running_products(sizes: Sequence[int]) -> list[int]:
 
 
 def _average_pool(x: Array, given: Mapping[str, Any]) -> Array:
-    """ONNX's AveragePool. That of `onnx.reference` loops over the elements, which takes seconds."""
+    """ONNX's AveragePool. The one in `onnx.reference` loops over elements, and is too slow."""
     if {*given.get("strides", []), *given.get("dilations", [])} - {1}:
         raise UnconfirmedError("its pool skips elements")
     kernel = given["kernel_shape"]
@@ -217,7 +220,7 @@ def _widened(array: Array) -> Array:
     return array.astype(np.float64) if "float" in array.dtype.name else array
 
 
-def _seeded(shape: Sequence[int], parameters: Parameters, dtype: Any) -> Array:
+def _seeded_input(shape: Sequence[int], parameters: Parameters, dtype: DTypeLike) -> Array:
     """Make inputs large enough for the window to matter, with a moderate, positive divisor."""
     if math.prod(shape) > _MAX_ELEMENTS:
         raise ValueError(f"its input has more than {_MAX_ELEMENTS} elements")

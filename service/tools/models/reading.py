@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeVar
 
 from service.errors import MalformedRequestError
 from service.tools.files.bounded import Limits, read_bounded
-from service.tools.files.opening import check_limit, mapped
+from service.tools.files.opening import check_limit, map_file
 from service.tools.models.layers import Layer, OtherFormatError
 
 T = TypeVar("T")
 
-# The time and memory allowed for reading any model. Both grow with its size.
+# The time and memory allowed for reading the smallest model. A larger model gets more of both.
 _BASE_SECONDS = 20
 _BASE_BYTES = 1 << 30
 
@@ -44,7 +44,7 @@ def explaining_formats(path: Path, formats: str) -> Iterator[None]:
 
 def read_model(path: Path, model_format: Format, read: Callable[[], T]) -> T:
     """Call a function that reads the model, in a child process with limits."""
-    size = len(mapped(path))
+    size = len(map_file(path))
     check_limit(path, size, model_format.max_bytes, f" in {model_format.title}")
     limits = Limits(_BASE_SECONDS + size // 1000, _BASE_BYTES + 8 * size)
     return read_bounded(path, model_format.title, limits, read)

@@ -1,4 +1,4 @@
-"""Rewrites the LRN layers of an ONNX model, each only if its new form has been tried."""
+"""Rewrites the LRN layers of an ONNX model. Each layer's new form must first pass a trial run."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -18,8 +18,8 @@ from service.tools.models.nodes import FLOAT_TYPES, attributes
 from service.tools.models.onnx import LrnMatch
 from service.tools.models.probes import UnconfirmedError
 
-_MIN_OPSET = 7  # before it, operators broadcast only on request
-# The operator's own bounds: 1 ulp in the 16-bit types.
+_MIN_OPSET = 7  # in older opsets, operators broadcast only if an attribute asks for it
+# The relative error that a new layer may have. In the 16-bit types, it is 1 ulp.
 _BOUNDS: dict[int, float] = {TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7}
 _FLOAT_BOUND = 1e-5
 
@@ -27,7 +27,7 @@ _FLOAT_BOUND = 1e-5
 class LayerResult(NamedTuple):
     error: float | None = None  # the largest relative error, if the layer was rewritten
     reason: str | None = None  # why the layer was left as it is
-    is_unfinished: bool = False  # whether it is an LRN that is left in another form
+    is_unfinished: bool = False  # whether it is an LRN that could not be given the requested form
     parameters: Parameters | None = None  # if it was rewritten
 
 
@@ -37,7 +37,7 @@ def with_opset(model: ModelProto, opset: int) -> ModelProto:
         return model
     check_calls(model)
     try:
-        # The converter would drop the functions and the sparse initializers.
+        # The converter drops functions, so inline them. It drops sparse initializers too.
         converted = version_converter.convert_version(_inlined(model), opset)
     except Exception as error:  # the converter raises all sorts of things
         reason = str(error).strip().rpartition("failed: ")[2].partition("\n")[0][:200]
@@ -81,16 +81,16 @@ def _rewrite_layer(editor: Editor, layer: LrnMatch, to: str, nudge: int) -> Laye
     if layer.flaw:
         return LayerResult(reason=layer.flaw)
     parameters, chain = _parameters(layer), layer.chain
-    if not chain and to == "lrn" and forms.is_whole(parameters.bias):
+    if not chain and to == "lrn" and forms.is_int32(parameters.bias):
         return LayerResult(reason="it is an LRN node already")
     if not parameters.cross_channel:
         raise UnconfirmedError("it is within a channel, and both forms are across channels")
     context = _context(layer)
-    if not chain and to == "lrn":  # it only gets another bias, so its rank need not be known
+    if not chain and to == "lrn":  # only the node's bias changes, so its rank need not be known
         context = context._replace(rank=context.rank or 4)
-    nodes, error = _tried(to, parameters, context)
+    nodes, error = _checked_form(to, parameters, context)
     old_nodes = [layer.scope.nodes[at] for at in chain.nodes] if chain else []
-    if _steps(old_nodes, layer.input) == _steps(nodes, forms.INPUT):
+    if _structure(old_nodes, layer.input) == _structure(nodes, forms.INPUT):
         return LayerResult(reason="it is portable already")
     if chain and chain.shared:
         raise UnconfirmedError("its inner values are used elsewhere")
@@ -128,8 +128,8 @@ def _context(layer: LrnMatch) -> NodeContext:
     return NodeContext(scope.opset, dtype, len(shape) if shape else None, channels)
 
 
-def _steps(nodes: Iterable[NodeProto], x: str) -> Counter[tuple[Any, ...]]:
-    """Describe what the nodes do to x, apart from their names, their order and their constants."""
+def _structure(nodes: Iterable[NodeProto], x: str) -> Counter[tuple[Any, ...]]:
+    """Describe what the nodes do to x, ignoring their names, their order and their constants."""
     depths, steps = {x: 0}, Counter[tuple[Any, ...]]()
     for node in nodes:
         if inputs := sorted(depths[name] for name in node.input if name in depths):
@@ -139,8 +139,10 @@ def _steps(nodes: Iterable[NodeProto], x: str) -> Counter[tuple[Any, ...]]:
 
 
 @lru_cache(maxsize=1024)
-def _tried(to: str, parameters: Parameters, context: NodeContext) -> tuple[list[NodeProto], float]:
-    """The layer's new nodes, and their error on seeded data."""
+def _checked_form(
+    to: str, parameters: Parameters, context: NodeContext
+) -> tuple[list[NodeProto], float]:
+    """Build a layer's new nodes, check them on seeded data, and return them with their error."""
     opset, dtype, rank, channels = context
     enough = parameters.local_size + 2
     shape = [2, min(channels or enough, enough), 3, *[1] * 64][: rank or 4]

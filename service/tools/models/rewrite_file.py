@@ -1,4 +1,4 @@
-"""The whole of a rewrite: read the model, change it, verify it and write it."""
+"""Runs a rewrite from start to finish: reads the model, changes it, verifies it and writes it."""
 
 from contextlib import suppress
 from functools import partial
@@ -11,11 +11,11 @@ from service.errors import LrnError
 from service.spec.arrays import Array
 from service.tools.files.outputs import check_output, replacing
 from service.tools.files.tensors import read_named
-from service.tools.messages import UsageError, naming
+from service.tools.messages import UsageError, prefixing_errors
 from service.tools.models import onnx as onnx_models
 from service.tools.models import verify
 from service.tools.models.graphs import Reader
-from service.tools.models.layers import chosen
+from service.tools.models.layers import select_layers
 from service.tools.models.reading import ONNX, explaining_formats, read_model, weights_files
 from service.tools.models.rewrite import LayerResult, rewrite, with_opset
 from service.tools.models.weights import Weights
@@ -48,7 +48,7 @@ def rewrite_file(request: Request) -> Outcome:
         layers, data = _rewritten(request)
     model = onnx.load_from_string(data)
     weights = Weights(model, path)
-    # A model that is its own output keeps its weight files.
+    # A model that is rewritten in place keeps its weight files.
     paths = [_weights_path(output), output] if weights.files and not in_place else [output]
     inputs = _inputs(request, model, layers) if request.verify else None
     verdict = None
@@ -79,10 +79,10 @@ def _rewrite_in_child(request: Request, nudge: int) -> tuple[dict[str, LayerResu
     model = onnx_models.load(path)
     Weights(model, path).check()
     if request.opset:
-        with naming(path):
+        with prefixing_errors(path):
             model = with_opset(model, request.opset)
     reader = Reader(model, path.parent)
-    layers = chosen(path, onnx_models.find(reader), request.layer)
+    layers = select_layers(path, onnx_models.find(reader), request.layer)
     results = rewrite(reader, layers, request.to, nudge)
     return results, onnx_models.serialized(model)
 
@@ -97,13 +97,13 @@ def _inputs(
 ) -> dict[str, Array]:
     types = verify.input_types(model)
     if request.inputs:
-        return verify.fitted_inputs(types, read_named(request.inputs, list(types)))
+        return verify.checked_inputs(types, read_named(request.inputs, list(types)))
     rewritten = [each.parameters for each in layers.values() if each.parameters]
     return verify.seeded_inputs(types, rewritten)
 
 
 def _weights_path(output: str) -> str:
-    """Where the output's weights go. A file there is replaced only along with its own model."""
+    """Return the path for the output's weights. A file there must belong to the old output."""
     path = Path(f"{output}.data")
     with suppress(LrnError, OSError):
         if not path.exists() or path.resolve() in weights_files(Path(output)):

@@ -15,9 +15,10 @@ from service.spec.arrays import Array
 from service.spec.parameters import Parameters
 from service.tools.models.nodes import Shape, Type
 
-# A new graph may get other convolution kernels, so this much is rounding in any model.
+# Always allow this much difference, because the runtime may pick other convolution kernels for the
+# new graph, and those round differently.
 _LEAST_BOUND = 1e-4
-_NUDGE_MARGIN = 4  # the bound, as a multiple of what a nudge to the new layers changes
+_NUDGE_MARGIN = 4  # the bound is this multiple of how far a nudge to the new layers moves an output
 # The sizes of seeded inputs, where the model does not fix them.
 _IMAGE_SIDE, _VOLUME_SIDE = 224, 32
 
@@ -38,7 +39,7 @@ class Verdict(NamedTuple):
     outputs: Mapping[str, OutputResult] = {}
     seconds: tuple[float, float] | None = None  # for one run of the old model, and of the new one
     failure: str | None = None  # why the new model must not be used
-    doubt: str | None = None  # why nothing was shown either way
+    doubt: str | None = None  # why the comparison proves nothing
 
 
 class _Run(NamedTuple):
@@ -61,7 +62,7 @@ def input_types(model: ModelProto) -> dict[str, Type]:
     return types
 
 
-def fitted_inputs(types: Mapping[str, Type], arrays: Mapping[str, Array]) -> dict[str, Array]:
+def checked_inputs(types: Mapping[str, Type], arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Check the user's arrays against the model's inputs, and give them the model's types."""
     inputs = {}
     for name, (data_type, shape) in types.items():
@@ -122,9 +123,9 @@ def verify(
 ) -> Verdict:
     """Compare the two models on the inputs.
 
-    How much rounding explains depends on the model: in a quantized one, it can move a value to the
-    next step. So unless `rtol` is given, the bound is measured, by running `nudged(1)` and
-    `nudged(-1)`. In these the new layers are off by as much as the operator allows.
+    How much difference rounding can cause depends on the model: in a quantized one, it can move a
+    value to the next step. So unless `rtol` is given, the bound is measured by running `nudged(1)`
+    and `nudged(-1)`. In those models, each new layer is off by the largest error that it may have.
     """
     try:
         before = _run(old, inputs)

@@ -12,7 +12,7 @@ from onnx.external_data_helper import ExternalDataInfo
 from service.errors import safe_repr
 from service.tools.models.onnx import load
 
-_ALIGNMENT = 1 << 16  # runtimes map a tensor whose offset is a multiple of this
+_ALIGNMENT = 1 << 16  # runtimes can memory-map a tensor if its offset is a multiple of this
 
 
 class Weights:
@@ -27,7 +27,7 @@ class Weights:
 
     def check(self) -> None:
         """Raise ValueError unless each tensor lies within a file in the model's folder."""
-        # A download cache may hold links, to a folder that has both the model and its weights.
+        # In a download cache, the model and its weights may both be links into another folder.
         folders = (self._path.parent.resolve(), self._path.resolve().parent)
         for file, tensors in self.files.items():
             name = safe_repr(ExternalDataInfo(tensors[0]).location)
