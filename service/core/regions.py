@@ -206,14 +206,14 @@ class Regions:
             self._by_name.pop(each, None)
 
     async def wait_until_unused(self, name: str | None) -> None:
-        """Wait until no request uses an SDK region that has been unregistered.
+        """Wait until no request uses the named SDK region, or any, that has been unregistered.
 
         If the SDK loses a reply, it relies on this to know that the server has stopped writing.
         """
         earlier = [
             used
             for each, used in self._in_use
-            if each == name and used() is not self._by_name.get(each)
+            if name in (None, each) and used() is not self._by_name.get(each)
         ]
         while any(used() for used in earlier):
             await asyncio.sleep(_POLL_SECONDS)

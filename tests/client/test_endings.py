@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -232,6 +233,16 @@ def test_a_request_that_fails_lets_go_of_its_region(held, failure):
         held.go()
         path = f"/v2/systemsharedmemory/region/{region['name']}/unregister"
         assert held.http.post(path, timeout=5).status_code == 200
+
+
+def test_unregistering_all_regions_waits_for_a_request_that_uses_the_sdks(held):
+    with Client(held.url) as client, ThreadPoolExecutor() as pool:
+        y = client.shared_array(X.shape)
+        pool.submit(client.lrn, X, 3, out=y, **STRONG)
+        wait_until(held.started)
+        threading.Timer(0.3, held.go).start()
+        held.http.post("/v2/systemsharedmemory/unregister")
+        oracle.check(y.copy(), X, 3, **STRONG)
 
 
 @pytest.mark.parametrize("own_transport", [False, True])

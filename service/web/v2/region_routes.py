@@ -29,7 +29,7 @@ router = APIRouter(prefix="/v2", tags=["Shared memory"])
 
 def _registration(model: type[BaseModel], **example: Any) -> Json:
     """Arguments for the decorator of a route that registers a region."""
-    body = openapi.request_body(openapi.ref(model.__name__), {"a": example})
+    body = openapi.request_body(openapi.ref(model.__name__), {"region": example})
     return {
         "response_class": Response,
         "responses": errors(400, 401, 403, 408, 409, 415, 503, inference=True),
@@ -94,7 +94,8 @@ def _add_status_and_unregister(kind: str, named: bool) -> None:
         For a region of the SDK's, the answer waits for those requests.
         """
         regions.unregister(on_gpu, name := http.path_params.get("name"))
-        await regions.wait_until_unused(name)
+        if not on_gpu:  # the SDK makes only system regions
+            await regions.wait_until_unused(name)
 
 
 for _kind in ("system", "cuda"):
