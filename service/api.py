@@ -80,10 +80,10 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     logs.announce(engine.settings)
     with closing(engine):  # no thread is left running, since the host may fork before it starts
         engine.warm_up()
-    return app_around(engine)
+    return app_for_engine(engine)
 
 
-def app_around(engine: Engine) -> FastAPI:
+def app_for_engine(engine: Engine) -> FastAPI:
     """Build the app for an engine that may still be warming up."""
     settings = engine.settings
 

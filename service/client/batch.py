@@ -39,7 +39,9 @@ class Batch:
             )
         self._parameters, layout = from_arguments_cached(local_size, options)
         *given, self._out = arrays.operands(inputs, out, layout, arrays.host_view)
-        self._result = arrays.returned_like(inputs[0], self._out, layout) if out is None else out
+        self._result = (
+            arrays.to_callers_format(inputs[0], self._out, layout) if out is None else out
+        )
         names = (*INPUT_NAMES[: len(given)], "out")
         self._regions = [
             _usable_region(name, array, shared)

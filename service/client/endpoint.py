@@ -110,7 +110,7 @@ class Endpoint(Generic[Http]):
         return str(self._uds) if self._uds else _without_password(self._url)
 
     @property
-    def route(self) -> str:
+    def proxy_note(self) -> str:
         """The phrase " through the proxy URL" for an error message, or "" if there is no proxy."""
         proxy = self._options.get("proxy")
         if self._reads_proxies:

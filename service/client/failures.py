@@ -31,14 +31,14 @@ def error_in(response: httpx.Response, endpoint: Endpoint[Any]) -> LrnError:
         return _BY_CODE.get(problem["code"], fallback)(str(problem["detail"]))
     except (ValueError, KeyError, TypeError):
         status = f"{response.status_code} {httpx.codes.get_reason_phrase(response.status_code)}"
-        return fallback(f"{response.url.path} answered {status.strip()}{endpoint.route}")
+        return fallback(f"{response.url.path} answered {status.strip()}{endpoint.proxy_note}")
 
 
 def error_for(cause: httpx.RequestError, endpoint: Endpoint[Any]) -> LrnError:
     """The exception for an exchange that httpx could not complete."""
     kind = ConnectionFailedError if isinstance(cause, httpx.TransportError) else LrnError
     reason = str(cause) or type(cause).__name__
-    return kind(f"no reply from {endpoint.address}{endpoint.route}: {reason}")
+    return kind(f"no reply from {endpoint.address}{endpoint.proxy_note}: {reason}")
 
 
 def proves_work_stopped(response: httpx.Response) -> bool:

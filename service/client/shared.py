@@ -1,6 +1,5 @@
 """Arrays in shared memory, each in a region of its own. Nothing here talks to the server."""
 
-import math
 import os
 import sys
 import weakref
@@ -61,7 +60,7 @@ class SharedArrays:
         template = np.broadcast_to(np.empty((), dtype), shape)  # NumPy checks both
         if template.dtype.hasobject:
             raise TypeError("dtype: Python objects cannot be shared")
-        size = math.prod(template.shape) * template.itemsize
+        size = template.nbytes
         path, identity, mapping = shared_files.create(max(size, 1))
         memory = np.frombuffer(mapping, np.uint8)
         region = SdkRegion(path, identity, memory)

@@ -91,5 +91,5 @@ def _cached_job(
     operands = [
         it.shape_only_array(name not in unaligned) for name, it in descriptor.operands.items()
     ]
-    plan, scratch = backend.forecast(descriptor.parameters, operands)
+    plan, scratch = backend.plan_and_scratch_bytes(descriptor.parameters, operands)
     return Job(descriptor, backend, plan, backend.allocate_host or pageable, scratch, max(sizes))

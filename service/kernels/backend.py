@@ -108,7 +108,9 @@ class Backend(ABC):
                 slab = [array[start : start + step].transpose(order) for array in (*inputs, out)]
                 self._repack_and_run(_plan(parameters, order, slab), slab[:-1], slab[-1])
 
-    def forecast(self, parameters: Parameters, operands: Sequence[Array]) -> tuple[Plan, int]:
+    def plan_and_scratch_bytes(
+        self, parameters: Parameters, operands: Sequence[Array]
+    ) -> tuple[Plan, int]:
         """Return the plan that `compute` would run, and the most extra host memory it would need.
 
         The operands are the inputs and then the output. Only their geometry is read.

@@ -38,7 +38,7 @@ def compute(
     *sources, result = arrays.operands(inputs, out, layout, arrays.host_view, ALL_TYPES)
     sources = sources if out is None else arrays.copy_if_overlapping(result, sources)
     backend.compute(parameters, sources, result)
-    return arrays.returned_like(x, result, layout) if out is None else out
+    return arrays.to_callers_format(x, result, layout) if out is None else out
 
 
 def _run_directly(

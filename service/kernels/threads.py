@@ -27,7 +27,7 @@ def set_thread_count(count: int | None) -> None:
 
 
 @contextmanager
-def at_most(count: int) -> Iterator[None]:
+def limit_threads(count: int) -> Iterator[None]:
     """Within the block, limit each call that this thread makes to `count` threads or fewer."""
     token = _call_limit.set(min(count, _call_limit.get()))
     try:

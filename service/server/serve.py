@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 import uvicorn
 
-from service.api import app_around
+from service.api import app_for_engine
 from service.core import logs
 from service.core.engine import Engine
 from service.core.metrics_page import worker_metrics
@@ -155,7 +155,7 @@ def _config(engine: Engine) -> uvicorn.Config:
     settings = engine.settings
     protocol: Any = partial(BufferedHttpProtocol, ConnectionLimits(settings), engine.request_log)
     config = uvicorn.Config(
-        app_around(engine),
+        app_for_engine(engine),
         workers=settings.workers,
         http=protocol,
         ws="none",

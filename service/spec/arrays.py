@@ -225,7 +225,7 @@ def mark_changed(array: Array) -> None:
         sys.modules["torch"].autograd.graph.increment_version(array)
 
 
-def returned_like(original: Array, result: Array, layout: Layout) -> Array:
+def to_callers_format(original: Array, result: Array, layout: Layout) -> Array:
     """Put a new NCHW host result in the caller's layout, as a tensor if `original` is one."""
     depth = depth_of(np.shape(original), layout) if "D" in layout else 1
     result = from_nchw(result, layout, depth)

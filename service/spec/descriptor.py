@@ -13,7 +13,7 @@ from ..errors import InvalidDescriptorError, LimitExceededError
 from . import jsontext
 from .arrays import INPUT_NAMES
 from .data_types import DataType
-from .fields import respelled, validated
+from .fields import validated, with_canonical_keys
 from .hints import folded
 from .parameters import (
     UINT_MAX,
@@ -70,7 +70,9 @@ class Descriptor(DirectMLModel):
     @classmethod
     def _normalise_fields(cls, document: Any) -> dict[str, Any]:
         is_this_operator = one_of(cls.operator, "DML_OPERATOR_")
-        fields = respelled(unwrapped(document, is_this_operator, _DISPATCH_OPTIONS), cls.names())
+        fields = with_canonical_keys(
+            unwrapped(document, is_this_operator, _DISPATCH_OPTIONS), cls.names()
+        )
         for name in cls.tensor_names[1:]:
             given = fields.pop(name, None)
             try:

@@ -20,7 +20,7 @@ NOT_IN_DESCRIPTORS = {
 }
 
 
-def respelled(document: Any, names: Collection[str]) -> dict[str, Any]:
+def with_canonical_keys(document: Any, names: Collection[str]) -> dict[str, Any]:
     """Copy a JSON object, renaming each key to its match in `names`. Case and "_" are ignored."""
     if not isinstance(document, Mapping):
         raise ValueError(f"expected a JSON object, found {_kind(document)}")

@@ -12,7 +12,7 @@ from pydantic.alias_generators import to_pascal
 from ..errors import safe_repr
 from .arrays import Array, overlaps_itself
 from .data_types import DataType
-from .fields import respelled
+from .fields import with_canonical_keys
 from .hints import folded
 from .parameters import UINT_MAX, one_of, whole_number
 
@@ -61,14 +61,14 @@ def unwrapped(document: Any, check_type: Callable[[Any], Any], beside: Sequence[
     wrapper = {key: value for key, value in document.items() if folded(key) in ("type", "desc")}
     if not wrapper:
         return document
-    parts = respelled(wrapper, ("Type", "Desc"))
+    parts = with_canonical_keys(wrapper, ("Type", "Desc"))
     try:
         if "Type" in parts:
             check_type(parts["Type"])
     except ValueError as error:
         raise ValueError(f"Type: {error}") from None
     if "Desc" in parts:
-        return respelled(document, ("Type", "Desc", *beside))["Desc"]
+        return with_canonical_keys(document, ("Type", "Desc", *beside))["Desc"]
     ignored = {"type", *map(folded, beside)}
     return {key: value for key, value in document.items() if folded(key) not in ignored}
 
@@ -109,7 +109,7 @@ class TensorDescriptor(DirectMLModel):
     @classmethod
     def spelled(cls, document: Any) -> dict[str, Any]:
         is_buffer = _enum(Literal["BUFFER"], "DML_TENSOR_TYPE_", 1)
-        return respelled(unwrapped(document, is_buffer), cls.names())
+        return with_canonical_keys(unwrapped(document, is_buffer), cls.names())
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:

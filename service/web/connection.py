@@ -12,6 +12,10 @@ class Connection(Protocol):
     body_bytes: int  # how much of this request's body has arrived
 
     @property
+    def peer_user(self) -> int | None:
+        """The local user at the other end, or None if that cannot be told."""
+
+    @property
     def can_receive(self) -> bool:
         """Whether ASGI's `receive` would return at once."""
 

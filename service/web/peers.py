@@ -11,7 +11,7 @@ from typing import Any
 from starlette.types import Scope
 
 from service.errors import ForbiddenError
-from service.web.connection import CONNECTION_EXTENSION
+from service.web.connection import CONNECTION_EXTENSION, Connection
 
 Address = tuple[Any, ...]  # a host and a port, and for IPv6 perhaps more
 
@@ -55,8 +55,8 @@ def _user_of_request(scope: Scope) -> int | None:
     if any(name.startswith(_FORWARDING_HEADERS) for name, _ in scope["headers"]):
         return None
     if extension := (scope.get("extensions") or {}).get(CONNECTION_EXTENSION):
-        user: int | None = extension["connection"].peer_user
-        return user
+        connection: Connection = extension["connection"]
+        return connection.peer_user
     # Under another ASGI server, only the two addresses are known.
     client, server = scope.get("client"), scope.get("server")
     return _user_of_tcp(client, server) if client and server else None

@@ -66,7 +66,7 @@ def read_header(name: str, header: bytes) -> Header:
     return Header(dtype, tuple(map(int, shape)), fortran_order)
 
 
-def parse_header(name: str, header: bytes, layout: Layout = NCHW) -> Header:
+def read_checked_header(name: str, header: bytes, layout: Layout = NCHW) -> Header:
     """Read a header, and check that the server accepts its dtype and shape."""
     parsed = read_header(name, header)
     check_data_type(name, parsed.dtype, DIRECTML_TYPES)

@@ -9,7 +9,7 @@ from .. import presets
 from ..errors import InvalidDescriptorError
 from ..spec.data_types import DataType
 from ..spec.descriptor import Descriptor
-from ..spec.fields import respelled
+from ..spec.fields import with_canonical_keys
 from ..spec.hints import folded
 from ..spec.jsontext import check_size, unique_keys
 from ..spec.layouts import NCHW, Layout, in_nchw_order, parse_layout
@@ -35,7 +35,7 @@ class Scalars(NamedTuple):
         ours = given
         if "preset" in map(folded, given):
             ours = {key: given[key] for key in given if folded(key) in ("preset", "layout")}
-        fields = checked("parameters", respelled, ours, NAMES)
+        fields = checked("parameters", with_canonical_keys, ours, NAMES)
         if "Preset" in fields:
             arguments = {key: given[key] for key in given if key not in ours}
             try:
@@ -44,7 +44,7 @@ class Scalars(NamedTuple):
                 )
             except TypeError as error:
                 raise InvalidDescriptorError(f"Preset: {error}") from None
-            fields = respelled(translated, NAMES) | fields
+            fields = with_canonical_keys(translated, NAMES) | fields
         layout = checked("Layout", parse_layout, fields.pop("Layout", NCHW))
         return cls(fields, layout)
 

@@ -47,7 +47,7 @@ def test_a_call_to_this_machine_stays_on_it(server, call, monkeypatch, host):
 def test_which_hosts_are_this_machine(monkeypatch, host, is_local):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
     endpoint = Endpoint(httpx.Client, f"http://{host}", None, None, 1)  # it sends nothing
-    assert endpoint.route == ("" if is_local else " through the proxy http://127.0.0.1:1")
+    assert endpoint.proxy_note == ("" if is_local else " through the proxy http://127.0.0.1:1")
 
 
 def test_a_proxy_applies_if_it_is_given_or_the_server_is_remote(server, call, monkeypatch):

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 
-from service.api import Settings, app_around, create_app
+from service.api import Settings, app_for_engine, create_app
 from service.core.engine import Engine
 from service.web.body_reader import BodyReader
 from tests import requests
@@ -170,7 +170,7 @@ def test_with_no_key_a_caller_whose_user_is_unknown_gets_no_shared_memory():
 def test_a_cuda_region_that_comes_too_early_does_not_fail_the_server(monkeypatch):
     engine = Engine(Settings(backend="numpy", shared_memory=True, api_key="sesame"))
     monkeypatch.setattr(engine, "start", lambda: None)  # so it never gets warm
-    call = caller(app_around(engine))
+    call = caller(app_for_engine(engine))
     body = {"raw_handle": {"b64": "A" * 86 + "=="}, "device_id": 0, "byte_size": 8}
     refusal = call("POST", "/v2/cudasharedmemory/region/a/register", json=body, headers=KEY)
     assert (refusal.status_code, refusal.headers["Retry-After"]) == (503, "1")

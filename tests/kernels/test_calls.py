@@ -140,7 +140,7 @@ def test_the_cheap_call_plans_as_the_full_one_does(region):
 
     for order in permutations(range(4)):
         for x in (X.transpose(order), X[0, None].transpose(order)):
-            assert plan_for(x) == full.forecast(parameters, [x, x])[0]
+            assert plan_for(x) == full.plan_and_scratch_bytes(parameters, [x, x])[0]
     for x in (X[:, ::2], X[:, :3], X[::-1], X[:0], X[0], np.broadcast_to(X[:1], X.shape)):
         assert plan_for(x) is None
     assert plan_for(X, parameters._replace(beta=0)) is None
@@ -167,7 +167,7 @@ def test_scratch_is_as_forecast_and_does_not_grow_with_the_batch(name, region, s
         backend.compute(parameters, operands[:-1], operands[-1])
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        forecasts.append(backend.forecast(parameters, operands)[1])
+        forecasts.append(backend.plan_and_scratch_bytes(parameters, operands)[1])
         assert peak <= forecasts[-1] + (1 << 20)
     assert forecasts[0] == forecasts[1]
 

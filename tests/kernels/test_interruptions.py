@@ -92,7 +92,7 @@ def test_the_count_of_threads_bounds_a_call(large, monkeypatch, setting, bound, 
     shares = [1]
     monkeypatch.setattr(threads, "_chosen", setting)
     monkeypatch.setattr(numba_backend, "run_all", lambda works: not shares.append(len(works)))
-    with threads.at_most(bound):
+    with threads.limit_threads(bound):
         lrn(large, 5, backend="numba")
     assert shares[-1] == expected
 

@@ -271,7 +271,7 @@ def test_on_any_processor_every_float16_value_is_converted():
     [
         "generic",  # no F16C, and the arithmetic of Arm
         "ivybridge",  # AVX, but no FMA
-        *["haswell"] * (not processor.IS_AVX),
+        *["haswell"] * (not processor.IS_AVX_256),
     ],
 )
 def test_other_processors(name):

@@ -47,7 +47,7 @@ def test_the_flag_wins_over_the_variable(monkeypatch):
 
 def test_a_call_bound_only_lowers_the_count_and_only_in_its_own_thread():
     seen = []
-    with threads.at_most(2), threads.at_most(9):
+    with threads.limit_threads(2), threads.limit_threads(9):
         other = threading.Thread(target=lambda: seen.append(threads.thread_count()))
         other.start()
         other.join()

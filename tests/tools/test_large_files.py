@@ -12,7 +12,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from service.spec.parameters import Parameters
-from service.tools import workload
+from service.tools import run
 from service.tools.files import blocks
 from tests import oracle
 from tests.cases import quick_and_slow
@@ -86,7 +86,7 @@ def test_a_file_beyond_the_servers_limit(cli, small_server):
 
 @pytest.mark.parametrize("region", REGIONS)
 def test_run_joins_the_blocks_of_one_image(cli, monkeypatch, region):
-    monkeypatch.setattr(workload, "_BLOCK_BYTES", 4000)
+    monkeypatch.setattr(run, "_BLOCK_BYTES", 4000)
     x, g = tensor((1, 40, 37, 35)), tensor((1, 40, 37, 35), seed=1)
     np.save("x.npy", np.asfortranarray(x))
     np.save("g.npy", g)

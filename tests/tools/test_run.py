@@ -14,7 +14,7 @@ import pytest
 from service import kernels
 from service.cli import main
 from service.kernels import threads
-from service.tools import workload
+from service.tools import run, workload
 from tests import oracle, requests
 from tests.cases import quick_and_slow
 from tests.samples import STRONG, tensor
@@ -206,7 +206,7 @@ def test_threads_and_backend_reach_the_call(cli, monkeypatch):
 def test_auto_loads_numba_only_for_work_that_repays_it(dtype, inputs, megabytes, expected):
     x = np.broadcast_to(np.ones(1, dtype), (megabytes, 1, 1000, 1000 // np.dtype(dtype).itemsize))
     work = workload.Workload(None, "NCHW", None, [], [x] * inputs, None)
-    assert workload.in_process(work, "auto").keywords == {"backend": expected}
+    assert run.in_process(work, "auto").keywords == {"backend": expected}
 
 
 def test_a_small_file_is_run_without_importing_numba(tmp_path):
@@ -329,7 +329,7 @@ def test_a_failure_part_way_keeps_the_old_output(cli, small_server):
 @pytest.mark.skipif(os.name == "nt", reason="Windows does not let a mapped file be cut")
 @pytest.mark.parametrize("block_bytes", [480, 1 << 20], ids=["first block", "last block"])
 def test_an_input_that_is_cut_short_meanwhile(cli, monkeypatch, block_bytes):
-    monkeypatch.setattr(workload, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(run, "_BLOCK_BYTES", block_bytes)
     monkeypatch.setattr(kernels, "lrn", lambda x, **_: os.truncate("x.npy", 0) or x)
     np.save("x.npy", X)
     assert cli(f"run x.npy -o y.npy {FLAGS}") == (
@@ -380,7 +380,7 @@ def test_a_layer_is_chosen_by_name(cli):
 @pytest.mark.parametrize(("order", "largest"), [("C", 960), ("F", 2880)])
 def test_blocks_are_larger_only_between_two_axis_orders(cli, monkeypatch, order, largest):
     sizes = []
-    monkeypatch.setattr(workload, "_BLOCK_BYTES", 960)
+    monkeypatch.setattr(run, "_BLOCK_BYTES", 960)
     monkeypatch.setattr(kernels, "lrn", lambda x, **_: sizes.append(x.nbytes) or x)
     np.save("x.npy", tensor((40, 6, 4, 5)).copy(order))
     assert cli(f"run x.npy -o y.npy {FLAGS}") == (0, "")

@@ -106,7 +106,7 @@ def json_body(data):
 def npy_file(data):
     def read():
         length = npy.header_length("input", data[: npy.PREFIX_BYTES])
-        return length, npy.parse_header("input", data[:length])
+        return length, npy.read_checked_header("input", data[:length])
 
     # NumPy would allocate whatever a damaged header promises, so it is shown only short shapes.
     array = None if re.search(rb"\d{6}", data) else or_none(lambda: np.load(io.BytesIO(data)))

@@ -48,7 +48,7 @@ def test_every_seed_is_accepted_and_a_parser_that_refuses_all_fails(target, monk
         raise errors.MalformedRequestError("no")
 
     parsers = {base64_text: "decode", numbers: "decode", envelope: "split"}
-    more = {npy: "parse_header", jsontext: "parse_bytes", scalars: "parse_query"}
+    more = {npy: "read_checked_header", jsontext: "parse_bytes", scalars: "parse_query"}
     for module, name in (parsers | more).items():
         monkeypatch.setattr(module, name, refuse)
     with pytest.raises(AssertionError, match="valid input was refused"):

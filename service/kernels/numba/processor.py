@@ -42,5 +42,5 @@ _ASSEMBLY = _probe_assembly(*TARGET)
 # With no instruction to convert float16, LLVM calls a function that Numba lacks, and aborts.
 CONVERTS_FLOAT16 = "hfsf2" not in _ASSEMBLY and "h2f" not in _ASSEMBLY
 IS_AVX512 = "zmm" in _ASSEMBLY  # registers of 16 floats
-IS_AVX = "ymm" in _ASSEMBLY and not IS_AVX512  # AVX or AVX2, with registers of 8 floats
-HAS_AVX = IS_AVX or IS_AVX512
+IS_AVX_256 = "ymm" in _ASSEMBLY and not IS_AVX512  # AVX or AVX2, with registers of 8 floats
+HAS_AVX = IS_AVX_256 or IS_AVX512

@@ -26,7 +26,7 @@ from service.kernels.numba.memory import (
     store,
     store_past_cache,
 )
-from service.kernels.numba.processor import IS_AVX
+from service.kernels.numba.processor import IS_AVX_256
 from service.kernels.numba.simd import LANES, Vector, entry_point, inlined
 from service.kernels.numba.sums import NO_RING, Source, Window, for_each_sum
 
@@ -60,7 +60,7 @@ def forward_stream(
     start, stop = share
     # One AVX thread cannot saturate the memory bus, so it gains nothing by bypassing the cache.
     # It can even lose, because loads stall behind such stores if their low 12 address bits match.
-    past_cache &= not (IS_AVX and stop - start == window.size)
+    past_cache &= not (IS_AVX_256 and stop - start == window.size)
     phase = addresses[2] // item_size(y)
     squares, state = Source(x, NO_RING, True), (x, y, window.ahead, c, past_cache)
     accurate = True

@@ -14,7 +14,7 @@ from service.errors import BackendUnavailableError, InvalidTensorError
 from service.kernels import in_process, pytorch_internals, threads
 from service.kernels.pytorch import composite
 from service.kernels.registry import CPU_BACKENDS, choose
-from service.spec.arrays import INPUT_NAMES, Array, host_view, mark_changed, returned_like
+from service.spec.arrays import INPUT_NAMES, Array, host_view, mark_changed, to_callers_format
 from service.spec.data_types import DataType
 from service.spec.layouts import NCHW, Layout
 from service.spec.parameters import Parameters
@@ -59,9 +59,9 @@ def compute_arrays(
     if isinstance(out, Tensor) and not out.is_neg():
         target = host_view("out", out)
         mark_changed(out)
-    with threads.at_most(torch.get_num_threads()):
+    with threads.limit_threads(torch.get_num_threads()):
         result = in_process.compute(views, target, parameters, layout, backend)
-    return returned_like(x, result, NCHW) if out is None else out
+    return to_callers_format(x, result, NCHW) if out is None else out
 
 
 def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "auto") -> Tensor:
@@ -98,7 +98,7 @@ def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "au
         return out
     # The operands are alike and `out` is new, so the checks of `in_process` would only cost time.
     *sources, result = map(_numpy_view, operands)
-    with threads.at_most(torch.get_num_threads()):
+    with threads.limit_threads(torch.get_num_threads()):
         choose(backend, CPU_BACKENDS).backend.compute(parameters, sources, result)
     return out
 

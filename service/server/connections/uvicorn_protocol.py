@@ -245,7 +245,7 @@ class HttpConnection(HttpToolsProtocol):
             self._watch_flush()
         self._count_against_limits()
 
-    # The app's side: the `Connection` protocol, and `peer_user` for service.web.peers
+    # What the app uses. The `Connection` protocol describes it.
 
     lost = False
     refused = False

@@ -18,7 +18,7 @@ from service.errors import (
 from service.spec.arrays import check_alike
 from service.spec.data_types import DataType, data_type_of
 from service.spec.descriptor import Descriptor, parse_either
-from service.spec.fields import NOT_IN_DESCRIPTORS, respelled, validated
+from service.spec.fields import NOT_IN_DESCRIPTORS, validated, with_canonical_keys
 from service.spec.hints import folded
 from service.spec.parameters import scalar_fields
 from service.web import json_bodies, responses
@@ -123,7 +123,9 @@ async def _npy(exchange: Exchange, kind: type[Descriptor]) -> Response:
     memories = {}
     for name in names:
         length = npy.header_length(name, await body.peek(npy.PREFIX_BYTES))
-        headers.append(header := npy.parse_header(name, await body.take(length), scalars.layout))
+        headers.append(
+            header := npy.read_checked_header(name, await body.take(length), scalars.layout)
+        )
         check_alike(name, header, headers[0])
         # Until the second file's header arrives, assume that it has the first file's memory order.
         fortran = [headers[0].fortran_order, header.fortran_order][: len(names)]
@@ -184,7 +186,7 @@ async def _json(exchange: Exchange, kind: type[Descriptor]) -> Response:
 
 def _fields(document: Any, required: tuple[str, ...], optional: str) -> dict[str, Any]:
     try:
-        fields = respelled(document, (*required, optional))
+        fields = with_canonical_keys(document, (*required, optional))
     except ValueError as error:
         raise InvalidDescriptorError(f"body: {error} (it holds {', '.join(required)})") from None
     if missing := [name for name in required if name not in fields]:

@@ -178,8 +178,7 @@ def test_an_interruption_never_leaves_half_a_suite(cli, monkeypatch, mishap):
 
     monkeypatch.setattr(Path, "write_bytes", interrupted)
     code, _ = cli("vectors v --only nan")
-    left = [each.name for each in Path().iterdir()], len(contents(Path("v")))
-    assert (code, left) == ((130, (["v"], 48)) if mishap == "Ctrl-C" else (1, ([], 0)))
+    assert (code, list(Path().iterdir())) == (130 if mishap == "Ctrl-C" else 1, [])
 
 
 @pytest.mark.slow
