@@ -13,7 +13,7 @@ from tests.onnx_models import save
 from tests.servers import ROOT
 
 EXAMPLE = re.compile(r"```(sh|python)\n([^`]*)```\s*```text\n([^`]*)```")
-MEASURED = re.compile(r"\d\.\de-0[678]|[\d.]+ ms")  # rounding errors and times
+MEASURED = re.compile(r"\d\.\de-0[678]|0\.0e\+00|[\d.]+ ms")  # rounding errors and times
 EXAMPLES = EXAMPLE.findall((ROOT / "README.md").read_text(encoding="utf-8"))
 
 

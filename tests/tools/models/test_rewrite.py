@@ -32,6 +32,7 @@ from tests.onnx_models import (
 )
 from tests.samples import tensor
 from tests.servers import ROOT
+from tests.test_readme import MEASURED
 
 TYPES = {"float": np.float32, "float16": np.float16, "bfloat16": bfloat16, "double": np.float64}
 X = tensor((2, 8, 3, 4))
@@ -457,12 +458,13 @@ def test_a_layers_name_stays_text(cli):
     assert cli("rewrite m.onnx -o out.onnx")[1].startswith("a\\x1b[2Kb: rewritten")
 
 
-def test_the_manuals_commands(cli):
+def test_the_manuals_command(cli):
     page = (ROOT / "docs/rewrite.md").read_text("utf-8")
-    commands, shown = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    command, shown = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
     shutil.copy(LIGHT / "light_inception_v1.onnx", "inception.onnx")
-    printed = "".join(cli(line.removeprefix("lrn "))[1] for line in commands.splitlines())
-    assert re.sub(r"\d\.\de-0[78]", "", printed) == re.sub(r"\d\.\de-07", "", shown)
+    code, printed = cli(command.removeprefix("lrn "))
+    assert (code, MEASURED.sub("", printed)) == (0, MEASURED.sub("", shown))
+    assert cli("rewrite portable.onnx -o nodes.onnx --to lrn --layer n8")[0] == 0
     assert [operators(f"{name}.onnx").count("LRN") for name in ("portable", "nodes")] == [0, 1]
     entry = json.loads(cli("rewrite nodes.onnx -o nodes.onnx --json")[1])["layers"]["n8"]
     assert entry == {"rewritten": True, "error": pytest.approx(2e-7, abs=1e-7), "reason": None}
