@@ -27,7 +27,7 @@ from .spec.parameters import (
 __all__ = ["caffe", "cudnn", "onednn", "onnx", "openvino", "pytorch", "tensorflow"]
 
 
-# Each type lists only the keys that its presets set, so that type checkers allow the others too.
+# Each type lists only the keys that its presets set, so a caller can pass other keywords as well.
 class Arguments(TypedDict):
     local_size: int
     alpha: float

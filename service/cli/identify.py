@@ -102,7 +102,7 @@ def execute(arguments: argparse.Namespace) -> int:
 def _print_ranking(verdict: Verdict, elements: int) -> None:
     print_lines(f"{'error':>8}  {'fits':>6}  convention")
     for each in verdict.ranked[: max(_SHOWN, len(verdict.matches))]:
-        share = (elements - each.mismatches) * 1000 // elements / 1000  # round down, so 100% is all
+        share = (elements - each.mismatches) * 1000 // elements / 1000  # never round up to 100%
         print_lines(f"{each.error:8.1e}  {share:6.1%}  {reports.with_frameworks(each.convention)}")
     print_lines("")
 

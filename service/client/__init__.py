@@ -1,7 +1,7 @@
 """The SDK. Start with `base`, which runs a call. The two clients add blocking or async I/O."""
 
 # A call must not import anything, because a child that is forked during an import deadlocks on the
-# import lock. So load now, by these imports and the two calls below, what libraries load lazily.
+# import lock. These imports and the two calls below preload what our libraries would load lazily.
 import concurrent.futures.thread  # noqa: F401
 import encodings.idna  # noqa: F401
 

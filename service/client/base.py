@@ -110,7 +110,7 @@ class BaseClient(ABC, Generic[Http]):
 
     @abstractmethod
     async def _run(self, call: Call, work: Work, workers: int = 1) -> None:
-        """Run `work` that many times at once, until all are done or one fails, and end the call."""
+        """Run `workers` copies of `work` until all finish or one fails, and then end the call."""
 
     @abstractmethod
     def _connection_slot(
@@ -302,7 +302,7 @@ class BaseClient(ABC, Generic[Http]):
         """Unregister a region, and return whether the server is known to have let go of it."""
         region.generation = max(region.generation, generation + 1)
         message = Registration("unregister", region, generation)
-        for retried in range(self._retries + 3):  # a dying server keeps its locks for a moment
+        for retried in range(self._retries + 3):  # extra tries: a dying server's lock lingers
             try:
                 # The server answers this only once no request uses the region.
                 await self._send_with_retries(Call(0, self._endpoint.timeout), message)
@@ -323,7 +323,7 @@ class BaseClient(ABC, Generic[Http]):
         try:
             async with self._connection_slot(pool, call.timeout.pool):
                 call.check()
-                if not isinstance(message, Registration):  # `close` must not stop a withdrawal
+                if not isinstance(message, Registration):  # `_withdraw` must work after `close`
                     self._check_open()
                 if not message.is_needed():
                     return

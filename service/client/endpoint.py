@@ -53,7 +53,7 @@ class Endpoint(Generic[Http]):
         limits = options.get("limits")
         self.max_connections = _CONNECTIONS if limits is None else limits.max_connections
         self.transport_is_given = bool(options.get("transport") or options.get("mounts"))
-        self.cookies: httpx.Cookies | None = None  # this includes those that replies have set
+        self.cookies: httpx.Cookies | None = None  # None until a reply sets a cookie
 
         trust_env = options.get("trust_env", True)
         # Loading certificates is slow, so all connections share one context.
@@ -88,7 +88,7 @@ class Endpoint(Generic[Http]):
         try:
             http = self._http_class(**options)
         except _BAD_PROXY as error:
-            # If this fails too, then the fault lies in some other option.
+            # Try without the proxy. If that raises too, some other option is at fault.
             without_proxy: dict[str, Any] = options | {"trust_env": False, "proxy": None}
             self._http_class(**without_proxy)
             name = "proxy" if options.get("proxy") else _unusable_variable()

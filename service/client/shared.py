@@ -28,7 +28,7 @@ class SdkRegion:
         self.in_doubt = False  # this turns true if an unanswered request may still write it
 
     def name(self, generation: int) -> str:
-        """Its name at the server. Each generation has a new one, so a delayed request fails."""
+        """Its name at the server. A new name for each generation makes stale requests fail."""
         return f"{self.key}-{generation}" if generation else self.key
 
     def may_be_served(self) -> bool:

@@ -1,7 +1,7 @@
 """Admission control: a request runs only while it holds a reservation for all its memory.
 
-A request never waits while it holds a reservation, so requests cannot deadlock. Everything here
-runs on the event loop.
+A request releases its reservation before it queues for a larger one, so requests cannot deadlock.
+Everything here runs on the event loop.
 """
 
 import asyncio
@@ -124,7 +124,7 @@ class Admission:
 
 
 class Reservation:
-    """One request's part of the budget. It starts empty, and always queues by its arrival time."""
+    """One request's part of the budget, empty at first. Its place in a queue is set on arrival."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission

@@ -206,7 +206,7 @@ class Regions:
             self._by_name.pop(each, None)
 
     async def wait_until_unused(self, name: str | None) -> None:
-        """Wait until no request uses the named SDK region, or any, that has been unregistered.
+        """Wait until no request uses this unregistered SDK region. None means all such regions.
 
         If the SDK loses a reply, it relies on this to know that the server has stopped writing.
         """

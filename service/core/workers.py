@@ -19,7 +19,7 @@ _LOCK_RETRY_SECONDS = 0.05
 
 
 class WorkerGroup:
-    """A worker's proxy for service.server.supervisor. A lone process has none, and asks nobody."""
+    """A worker's proxy for the supervisor. A single-process server has no `parent` to ask."""
 
     def __init__(self, size: int = 1, parent: Connection | None = None) -> None:
         self.size, self._parent = size, parent

@@ -33,9 +33,8 @@ class _Keywords(Options, total=False):
     out: Array | None
 
 
-_SameType = TypeVar(
-    "_SameType", bound=_Tensor | _Strided
-)  # other inputs give a NumPy or CuPy array
+# For these inputs the result has the input's type. Any other input gives a NumPy or CuPy array.
+_SameType = TypeVar("_SameType", bound=_Tensor | _Strided)
 
 
 @overload
@@ -102,7 +101,7 @@ def _call(
     if hasattr(inputs[0], "__torch_function__") or pytorch.is_loaded():
         import torch
 
-        # torch.compile follows NumPy code too.
+        # torch.compile also traces NumPy code, so NumPy arrays come this way while it compiles.
         if isinstance(inputs[0], torch.Tensor) or torch.compiler.is_dynamo_compiling():
             import service.kernels.pytorch.tensors as tensors  # cheaper than a `from` import
 

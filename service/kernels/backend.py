@@ -34,7 +34,7 @@ class Backend(ABC):
 
     name: ClassVar[str]
     device = "cpu"  # as /info and the log show it
-    # Under `auto`, the server sends a GPU only large tensors. It never calls one on the event loop.
+    # If true, the server never calls it on the event loop, and `auto` gives it only large tensors.
     on_gpu: ClassVar[bool] = False
     # Operands that are not dense are repacked in slabs of whole images, about this many elements.
     slab_elements: ClassVar[int] = 1 << 20
@@ -143,7 +143,7 @@ def _plan(parameters: Parameters, order: tuple[int, ...], operands: Sequence[Arr
 def dense_plan(
     parameters: Parameters, layout: Layout, geometry: tuple[Any, ...], gradient: bool
 ) -> Plan | None:
-    """The plan for operands of this type, shape and strides, or None if they need repacking."""
+    """The plan for operands of this type, shape and strides, or None if they need `compute`."""
     dtype, shape, byte_strides = geometry
     data_type = BY_SCALAR_NAME.get(dtype.type.__name__)
     if not data_type or len(shape) != len(layout) or 0 in shape or "D" in layout:

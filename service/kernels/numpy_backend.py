@@ -1,4 +1,4 @@
-"""The NumPy back end, which always works: whole-array operations on one cached tile at a time.
+"""The NumPy back end, which always works: array operations on one cache-sized tile at a time.
 
 D is the base of the power: Bias + Alpha / LocalSize * the sum of squares.
 """

@@ -30,7 +30,7 @@ from .parameters import (
 )
 from .tensor_descriptor import DirectMLModel, TensorDescriptor, unwrapped
 
-# DxDispatch allows these fields beside an operator's type and desc. None changes the result.
+# DxDispatch allows these fields beside an operator's type and desc. They do not affect the result.
 _DISPATCH_OPTIONS = ("bindings", "bindPoints", "executionFlags", "dmlCompileType")
 _MAX_CACHED_BYTES = 2048
 _compact_json = json.JSONEncoder(separators=(",", ":")).encode

@@ -27,7 +27,7 @@ class Connection(Protocol):
         """Count the bytes that the client has yet to take. On Linux, the kernel's queue counts."""
 
     def divert(self, target: memoryview) -> None:
-        """Read the body from the socket straight into `target`. `receive` returns on progress."""
+        """Read the body straight into `target`. `receive` returns now and then as it fills."""
 
     def end_diversion(self) -> int:
         """Stop reading into the target, and return how many bytes went into it."""

@@ -1,4 +1,4 @@
-"""Wraps every route: checks the API key or origin, turns errors into replies, and logs each one."""
+"""Wraps every route: checks the API key or origin, turns errors into replies, and logs requests."""
 
 import asyncio
 import hashlib

@@ -92,7 +92,7 @@ def model_schemas(models: Iterable[type[BaseModel]]) -> Json:
 
 def document(app: FastAPI, models: Iterable[type[BaseModel]]) -> Json:
     """Build the document. FastAPI does not know `models`, because routes parse them themselves."""
-    spec = FastAPI.openapi(app)  # `app.openapi` is this function
+    spec = FastAPI.openapi(app)  # `app.openapi()` would call this function again
     for path, operations in spec["paths"].items():
         for operation in operations.values():
             _add_common_parts(operation, path)

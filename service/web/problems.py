@@ -19,7 +19,7 @@ def title(status: int) -> str:
 
 
 def is_v2_path(path: str) -> bool:
-    """Whether this path is under /v2, where errors have their own form. Strip any prefix first."""
+    """Whether a path, given without any mount prefix, is under /v2, whose errors differ in form."""
     return f"{path}/".startswith("/v2/")
 
 

@@ -60,8 +60,8 @@ class Transfer:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, engine: Engine) -> None:
         self._receive, self._send, self.engine, settings = receive, send, engine, engine.settings
-        # A dict is faster than Starlette's Headers. Reversing keeps the first of repeated names.
         self.header_list: list[tuple[bytes, bytes]] = scope["headers"]
+        # A dict is faster than Starlette's Headers. Reversing keeps the first of repeated names.
         self.headers = dict(reversed(self.header_list))
         self.request_id = engine.request_log.request_id(self.headers)
         extension = (scope.get("extensions") or {}).get(CONNECTION_EXTENSION)

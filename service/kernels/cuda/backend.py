@@ -72,7 +72,7 @@ class CudaBackend(Backend):
                 with suppress(cupy.cuda.memory.OutOfMemoryError):
                     transfers.run_from_host(plan, inputs, out)
                     return
-                # A small array may have split a large cached block, which CuPy could then not free.
+                # Empty the pool and retry. CuPy cannot free a block while an array uses part of it.
                 self.pool.free_all_blocks()
                 transfers.run_from_host(plan, inputs, out)
 

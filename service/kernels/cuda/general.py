@@ -20,7 +20,7 @@ from service.spec.arrays import Array
 _SLAB_ELEMENTS = 1 << 27
 _SHARED_BYTES = 48 << 10  # what every GPU gives a block
 _MAX_SERIAL_SUM = 1024  # longer sums would leave too few threads at work
-_MAX_REPEAT_BLOCKS = 1 << 10  # fills a GPU, yet exits quickly if float64 is not needed
+_MAX_REPEAT_BLOCKS = 1 << 10  # keeps the float64 rerun cheap when it has nothing to do
 
 
 class Stage(IntEnum):

@@ -34,7 +34,7 @@ class Variant(NamedTuple):
     ragged: bool = False
     gathered: bool = False
     squares: bool = False
-    # Which axes of an (outer, depth, height, width) tensor the window covers, if it may be several.
+    # For planes.cu and sliding.cu: which axes of (outer, depth, height, width) the window covers.
     over_depth: bool = False
     over_height: bool = False
     over_width: bool = False

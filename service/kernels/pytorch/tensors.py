@@ -25,7 +25,7 @@ def call(
     given = inputs if out is None else (*inputs, out)
     if not (direct.is_intercepted(given) or operators.needs_gradient(given)):
         parameters, layout = from_arguments_cached(local_size, options)
-        # A new result with a depth is left to `call_in_layout`, which can merge D and H in it.
+        # With a depth axis and no `out`, fall through to `call_in_layout`, which merges D and H.
         if out is not None or "D" not in layout:
             return direct.compute_arrays(inputs, out, parameters, layout, backend)
 

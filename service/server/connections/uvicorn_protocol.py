@@ -321,8 +321,8 @@ class HttpConnection(HttpToolsProtocol):
     def _count_against_limits(self) -> None:
         """Tell the limits how many bytes this connection holds.
 
-        A request that has fully arrived, or is into a long body, is exempt from eviction, because
-        admission accounts for its memory.
+        A request is exempt from eviction once it has fully arrived or has sent more than
+        SHORT_BODY_BYTES of its body, because admission then accounts for its memory.
         """
         if self.lost:
             return
@@ -378,7 +378,7 @@ class HttpConnection(HttpToolsProtocol):
             self.cycle.message_event.set()
 
     def _refuse(self, error: LrnError) -> None:
-        """Send an error without the app. Close later, or a client still sending could be reset."""
+        """Send an error without the app. Delay the close, so the client gets no TCP reset."""
         if self.lost or self.transport.is_closing():
             return
         if not (self._answering and self.cycle.response_started):

@@ -56,7 +56,7 @@ def _one_nan(x: Array, half: bool) -> Array:
 
 class Recipe(NamedTuple):
     parameters: Parameters
-    # Every element count is even: DxDispatch would write FLOAT16's padding into output.npy.
+    # Keep element counts even, or DxDispatch would write FLOAT16's padding into output.npy.
     shape: tuple[int, ...] = (2, 13, 5, 7)
     values: Values | None = None
     # The strides of the input, the input gradient and the output. None means packed N, C, H, W.

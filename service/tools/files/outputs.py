@@ -120,7 +120,7 @@ def _set_permissions(new: Path, target: Path, sources: Sequence[Path]) -> None:
         return
     if target.exists():
         old = target.stat()
-        for owner in (-1, old.st_uid):  # any user may set the group, but only root the owner
+        for owner in (-1, old.st_uid):  # set the group first: only root may change the owner
             with suppress(OSError):
                 os.chown(new, owner, old.st_gid)
         with suppress(PermissionError):  # FAT has no modes

@@ -93,7 +93,7 @@ def read_tensor(
 
 
 def read_named(argument: str, names: Sequence[str]) -> dict[str, Array]:
-    """Read an array of any type for each name. With one name and one tensor, any name will do."""
+    """Read an array of any type for each name. A file's only tensor need not have that name."""
     path, member = _split(argument)
     memory, reader = map_file(path), READERS.get(path.suffix.lower())
     if len(names) > 1 and (member is not None or not reader):

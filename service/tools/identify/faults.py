@@ -73,7 +73,7 @@ def _solve(case: Case, name: str, suspect: Sequence[int]) -> float:
     given, block = case.parameters, case.around(suspect)
 
     def residuals(value: float) -> Array:
-        """Return errors that are linear in `value`: exactly so forward, nearly for a gradient."""
+        """Return errors that are linear in `value`. For a gradient, they are only nearly so."""
         expected, actual, _ = case.with_parameters(**{name: value}).judge(block)
         ratios = expected / actual
         return np.log(ratios) if name == "beta" else ratios ** (-1 / (given.beta or 1)) - 1

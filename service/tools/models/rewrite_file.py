@@ -103,7 +103,7 @@ def _inputs(
 
 
 def _weights_path(output: str) -> str:
-    """Return the path for the output's weights. A file there must belong to the old output."""
+    """Return the path for the output's weights. Refuse to replace another model's file."""
     path = Path(f"{output}.data")
     with suppress(LrnError, OSError):
         if not path.exists() or path.resolve() in weights_files(Path(output)):
