@@ -72,6 +72,20 @@ def test_any_strides_of_the_input_and_of_the_gradient(device, shape):
         )
 
 
+def test_an_unaligned_tensor():
+    x = tensor((2, 7, 5, 6))
+    unaligned = torch.frombuffer(bytearray(x.nbytes + 1), dtype=x.dtype, offset=1).view(x.shape)
+    assert torch.equal(OURS(unaligned.copy_(x)), OURS(x))
+
+
+@on_each_device
+def test_beta_zero_passes_the_input_and_the_gradient_through(device):
+    x, g = tensor((2, 7, 5, 6), device), tensor((2, 7, 5, 6), device, seed=1)
+    x[0, 3] = torch.inf
+    layer = partial(ours.local_response_norm, size=5, beta=0.0)
+    torch.testing.assert_close(result_and_gradient(layer, x, g), (x, g), rtol=0, atol=0)
+
+
 @on_each_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("region", samples.REGIONS.values(), ids=samples.REGIONS)

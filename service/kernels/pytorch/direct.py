@@ -1,9 +1,9 @@
 """Runs the kernels on tensors' memory without PyTorch's dispatcher, and says when that is safe."""
 
+import ctypes
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from service.errors import BackendUnavailableError, InvalidTensorError
 from service.kernels import in_process, pytorch_internals, threads
+from service.kernels.backend import dense_plan
 from service.kernels.pytorch import composite
 from service.kernels.registry import CPU_BACKENDS, choose
 from service.spec.arrays import INPUT_NAMES, Array, host_view, mark_changed, to_callers_format
@@ -82,10 +83,7 @@ def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "au
     if x.dtype not in KERNEL_TYPES or not (interop or x.is_cpu):
         return out.copy_(composite.compute(inputs, parameters))
     strides = out.stride()
-    operands = [
-        each if each.stride() == strides else out.new_empty_strided(x.shape, strides).copy_(each)
-        for each in (*inputs, out)
-    ]
+    operands = [*(_with_strides(each, strides) for each in inputs), out]
     if rank != 4:
         # Whatever the order of its axes, a dense tensor can be viewed as (outer, C, 1, inner).
         channels = x.shape[1]
@@ -97,24 +95,30 @@ def compute(inputs: Sequence[Tensor], parameters: Parameters, backend: str = "au
         compute_arrays(operands[:-1], operands[-1], parameters, NCHW, backend)
         return out
     # The operands are alike and `out` is new, so the checks of `in_process` would only cost time.
-    *sources, result = map(_numpy_view, operands)
+    dtype = _DATA_TYPES[x.dtype].dtype
+    geometry = dtype, operands[0].shape, tuple([step * dtype.itemsize for step in strides])
+    plan = dense_plan(parameters, NCHW, geometry, len(inputs) == 2)
+    if plan is None:  # Beta is 0
+        return out.copy_(inputs[-1])
+    *sources, result = [_flat_view(each, dtype) for each in operands]
     with threads.limit_threads(torch.get_num_threads()):
-        choose(backend, CPU_BACKENDS).backend.compute(parameters, sources, result)
+        choose(backend, CPU_BACKENDS).backend.run(plan, sources, result)
     return out
 
 
-def _numpy_view(tensor: Tensor) -> Array:
-    """Unlike `Tensor.numpy`, this leaves PyTorch able to resize or free the storage in place."""
-    tensor = tensor.resolve_neg()
-    dtype = _DATA_TYPES[tensor.dtype].dtype
-    interface = {
-        "version": 3,
-        "data": (tensor.data_ptr(), False),
-        "typestr": dtype.str,  # for bfloat16 this gives only the size, so `view` sets the type
-        "shape": tensor.shape,
-        "strides": tuple([step * dtype.itemsize for step in tensor.stride()]),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Return the tensor if a kernel can read its memory with these strides, and else a copy."""
+    is_aligned = tensor.data_ptr() % tensor.itemsize == 0
+    if tensor.stride() == strides and is_aligned and not tensor.is_neg():
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _flat_view(tensor: Tensor, dtype: np.dtype[Any]) -> Array:
+    """View a dense tensor's memory. `Tensor.numpy` would stop PyTorch from ever resizing it."""
+    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor  # so that the tensor lives as long as the view
+    return np.frombuffer(memory, dtype)
 
 
 def _cuda_interop_or_none(x: Tensor) -> Any:
