@@ -35,10 +35,8 @@ _CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a", b"\x89HDF")
 # Rounding a tiny value to float32 loses digits. If the operator magnifies that error by no more
 # than this factor, it stays below float32's smallest normal number.
 _MAX_HARMLESS_GAIN = 2.0**23
-# With fewer float32 elements than this, NumPy finishes before Numba would have loaded.
+# Below this many elements in all, NumPy finishes before Numba would have loaded and compiled.
 _MIN_ELEMENTS_FOR_NUMBA = 1 << 28
-# NumPy is slower on gradients and on float16, so each of their elements counts this many times.
-_GRADIENT_COST, _FLOAT16_COST = 8, 3
 
 
 def check_result_path(name: str, descriptor: Path | None, sources: list[Path]) -> None:
@@ -80,11 +78,9 @@ def in_process(work: Workload, backend: str) -> LrnFunction:
 
     The choice ignores what is in the kernel cache, so that a file always gives the same bytes.
     """
-    x, is_gradient = work.inputs[0], len(work.inputs) > 1
-    cost = _GRADIENT_COST if is_gradient else _FLOAT16_COST if x.dtype.name == "float16" else 1
-    if backend == "auto" and cost * x.size < _MIN_ELEMENTS_FOR_NUMBA:
+    if backend == "auto" and sum(each.size for each in work.inputs) < _MIN_ELEMENTS_FOR_NUMBA:
         backend = "numpy"
-    function: LrnFunction = kernels.lrn_grad if is_gradient else kernels.lrn
+    function: LrnFunction = kernels.lrn_grad if len(work.inputs) > 1 else kernels.lrn
     return partial(function, backend=backend)
 
 

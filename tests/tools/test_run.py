@@ -197,10 +197,10 @@ def test_threads_and_backend_reach_the_call(cli, monkeypatch):
     [
         ("f4", 1, 400, "numpy"),
         ("f4", 1, 2000, "auto"),
-        ("f2", 1, 40, "numpy"),
-        ("f2", 1, 400, "auto"),
-        ("f4", 2, 40, "numpy"),
-        ("f4", 2, 400, "auto"),
+        ("f2", 1, 400, "numpy"),
+        ("f2", 1, 1000, "auto"),
+        ("f4", 2, 400, "numpy"),
+        ("f4", 2, 1000, "auto"),
     ],
 )
 def test_auto_loads_numba_only_for_work_that_repays_it(dtype, inputs, megabytes, expected):
