@@ -1,4 +1,18 @@
-"""The FastAPI app, and the /lrn routes. docs/development.md follows a request from here."""
+"""The FastAPI app, and the /lrn routes.
+
+A binary POST /lrn takes the steps below. A JSON request reads its text after step 3, under a
+reservation for its length.
+
+1. `server.connections` reads the headers, under their limits and deadline.
+2. `web.middleware` checks the key or the page's origin, and gives the request its id.
+3. The route opens an `LrnRequest`, and `web.lrn.bodies` recognises the form.
+4. `core.jobs` checks the descriptor against the limits, and chooses a back end and a `Plan`.
+5. `core.request` works out the memory needed, and `core.admission` reserves it or queues.
+6. `web.body_reader` reads the socket straight into a pooled buffer.
+7. `core.request` waits for the kernel to compile, and runs it in a thread unless the job is tiny.
+8. `web.responses` sends slices of the output's buffer.
+9. `web.middleware` releases the reservation, and counts the request.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
