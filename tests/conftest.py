@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from service.cli import main
+from service.signals import TERMINATION_SIGNALS
 from tests.servers import running_server
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -74,6 +75,15 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.line(f"Not run: {', '.join(needs)}.")
 
 
+@pytest.fixture(autouse=True)
+def _signal_handlers():
+    """An interrupt that a test injects through the profiler can skip a `finally` block."""
+    before = {number: signal.getsignal(number) for number in TERMINATION_SIGNALS}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
 @pytest.fixture(
     scope="session", params=["numpy", "numba", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
@@ -118,6 +128,4 @@ def cli(capsys, tmp_path, monkeypatch):
         assert printed.err.count("\n") == (code in (1, 2)), printed.err
         return code, printed.out + printed.err
 
-    handler = signal.getsignal(signal.SIGTERM)
-    yield run
-    signal.signal(signal.SIGTERM, handler)
+    return run

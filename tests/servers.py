@@ -29,6 +29,12 @@ def clean_environment(**settings):
     return inherited | {f"LRN_{name.upper()}": str(value) for name, value in settings.items()}
 
 
+def sockets_of(pid=None, kind="inet"):
+    """KServe, of the extra `peers`, needs psutil 5, where the method has another name."""
+    process = psutil.Process(pid)
+    return (process.net_connections if psutil.version_info >= (6,) else process.connections)(kind)
+
+
 def wait_until(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not condition():

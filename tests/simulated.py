@@ -19,6 +19,8 @@ from service.server import serve
 
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs sockets that deliver at once")
 
+_TIMED_PACKAGES = ("service.web.", "service.server.connections.", "uvicorn.protocols.")
+
 
 class _Clock(selectors.DefaultSelector):
     """When no socket is ready, it goes straight to the loop's next timer."""
@@ -103,7 +105,6 @@ class Simulation:
         with closing(self.engine), closing(_Loop()) as loop, pytest.MonkeyPatch.context() as patch:
             clock = SimpleNamespace(monotonic=loop.time, perf_counter=loop.time)
             for name, module in sys.modules.copy().items():
-                is_server = name.startswith(("service.web.", "uvicorn.protocols."))
-                if is_server and getattr(module, "time", None) is time:
+                if name.startswith(_TIMED_PACKAGES) and getattr(module, "time", None) is time:
                     patch.setattr(module, "time", clock)
             return loop.run_until_complete(run_and_hang_up())

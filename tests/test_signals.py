@@ -15,15 +15,6 @@ from tests.servers import ROOT
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX's signals")
 
 
-@pytest.fixture(autouse=True)
-def _handlers():
-    before = {number: signal.getsignal(number) for number in TERMINATION_SIGNALS}
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    for number, handler in before.items():
-        signal.signal(number, handler)
-
-
 def test_each_signal_is_delivered_after_the_block_even_if_another_raises():
     events = []
     signal.signal(signal.SIGTERM, lambda *_: events.append("terminated"))

@@ -18,11 +18,11 @@ from collections import Counter, deque
 from contextlib import contextmanager
 
 import numpy as np
-import psutil
 
 from service import AsyncClient, Client, errors
 from tests import oracle
 from tests.samples import STRONG
+from tests.servers import sockets_of
 
 MAX_TENSOR_BYTES = 1 << 15
 # The server computes the first on its event loop and the second in a thread. The third is split.
@@ -199,7 +199,7 @@ def check_nothing_is_left():
     deadline = time.monotonic() + 10
     while True:
         gc.collect()
-        sockets = psutil.Process().net_connections("tcp")
+        sockets = sockets_of(kind="tcp")
         if not (left := sockets + threading.enumerate()[1:]):
             return
         if time.monotonic() > deadline:

@@ -14,7 +14,6 @@ from functools import partial
 
 import httpx
 import numpy as np
-import psutil
 import pytest
 
 from service import AsyncClient, Client, errors
@@ -22,7 +21,7 @@ from tests import oracle
 from tests.client.mocks import relay, serving
 from tests.core.faults import FAULTY
 from tests.samples import STRONG, tensor
-from tests.servers import running_server, wait_until
+from tests.servers import running_server, sockets_of, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and shared memory")
 
@@ -68,7 +67,7 @@ def press_ctrl_c():
 
 
 def connections_to(port):
-    return [each for each in psutil.Process().net_connections() if each.raddr[1:] == (port,)]
+    return [each for each in sockets_of() if each.raddr[1:] == (port,)]
 
 
 @pytest.mark.parametrize("cancellations", [1, 3])

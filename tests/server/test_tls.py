@@ -6,7 +6,6 @@ import sys
 from contextlib import ExitStack
 
 import numpy as np
-import psutil
 import pytest
 import trustme
 
@@ -14,7 +13,7 @@ from service import Client
 from tests import oracle
 from tests.requests import head, read_reply
 from tests.samples import STRONG, tensor
-from tests.servers import running_server, wait_until
+from tests.servers import running_server, sockets_of, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")]
 
@@ -70,8 +69,8 @@ def test_a_connection_that_the_server_ends_is_freed_without_the_clients_help(tls
         _silent, answered = (stack.enter_context(connect(server, context)) for _ in range(2))
         answered.sendall(b"GET /info HTTP/1.1\r\nConnection: close\r\n\r\n" + bytes(1 << 15))
         assert read_reply(answered)[0] == 200
-        sockets = psutil.Process(server.process.pid).net_connections
-        wait_until(lambda: {each.status for each in sockets()} == {"LISTEN"}, 10)
+        pid = server.process.pid
+        wait_until(lambda: {each.status for each in sockets_of(pid)} == {"LISTEN"}, 10)
 
 
 def test_a_client_that_stops_reading_is_cut_off_wherever_the_rest_of_its_reply_waits(tls):
@@ -82,8 +81,8 @@ def test_a_client_that_stops_reading_is_cut_off_wherever_the_rest_of_its_reply_w
             x = np.zeros((1, 1, kibibytes, 256), np.float32)
             connection = stack.enter_context(connect(server, context))
             connection.sendall(head(x, Connection="close") + x.tobytes())
-        sockets = psutil.Process(server.process.pid).net_connections
-        wait_until(lambda: {each.status for each in sockets()} == {"LISTEN"}, 10)
+        pid = server.process.pid
+        wait_until(lambda: {each.status for each in sockets_of(pid)} == {"LISTEN"}, 10)
 
 
 def test_an_ended_connections_memory_is_free_without_the_garbage_collector(tls):

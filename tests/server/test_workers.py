@@ -19,7 +19,7 @@ from tests.core.faults import FAULTY
 from tests.deploy.load import steady_load
 from tests.requests import head, read_reply
 from tests.samples import STRONG, tensor
-from tests.servers import ROOT, clean_environment, repeating, running_server, wait_until
+from tests.servers import ROOT, clean_environment, repeating, running_server, sockets_of, wait_until
 
 X = tensor((1, 8, 32, 32))
 NEW_CONNECTION = {"Connection": "close"}
@@ -128,7 +128,7 @@ def test_each_worker_accepts_a_burst_as_one_process_does(pair, small_server):
     def listening(process):
         (inode,) = {
             os.readlink(f"/proc/{process.pid}/fd/{each.fd}")  # noqa: PTH115
-            for each in process.net_connections()
+            for each in sockets_of(process.pid)
             if each.status == "LISTEN"
         }
         links = []

@@ -5,7 +5,6 @@ import ssl
 import subprocess
 import sys
 
-import psutil
 import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
@@ -18,7 +17,7 @@ from tests import oracle, requests
 from tests.conftest import has_gpu
 from tests.requests import assert_problem, head, read_reply
 from tests.samples import STRONG, tensor
-from tests.servers import LRN, ROOT, clean_environment, running_server, wait_until
+from tests.servers import LRN, ROOT, clean_environment, running_server, sockets_of, wait_until
 from tests.web.test_embedding import caller
 
 KEY = "open-sesame"
@@ -35,7 +34,7 @@ def guarded():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="psutil does not see the server's sockets")
 def test_it_listens_on_loopback(server):
-    sockets = psutil.Process(server.process.pid).net_connections()
+    sockets = sockets_of(server.process.pid)
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
