@@ -333,6 +333,7 @@ class BaseClient(ABC, Generic[Http]):
                     complete = True
                     self._endpoint.remember_cookies(http, response)
                 finally:
+                    attempt.close()
                     if not pool.give_back(http, complete and not (self._closed or call.ended)):
                         await self._disconnect(http)
         except httpx.RequestError as cause:

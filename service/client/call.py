@@ -81,3 +81,7 @@ class Attempt:
     def feed(self, piece: bytes) -> None:
         with self.call.writing(self.message):
             self.message.feed(piece)
+
+    def close(self) -> None:
+        """Let go of the caller's arrays, since httpx leaves this object in a reference cycle."""
+        del self.message

@@ -1,6 +1,7 @@
 """A call that has ended writes no more, however it ended."""
 
 import asyncio
+import gc
 import itertools
 import os
 import signal
@@ -8,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -357,6 +359,26 @@ def test_a_second_interrupt_leaves_no_unnoticed_writer(server, request, name, pa
         in_doubt, written = interrupt_twice(server, number, parts, moment)
         assert not written or in_doubt
         assert not in_doubt or number != signal.SIGINT
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_finished_call_keeps_no_array_alive(server, request, shared):
+    """Otherwise large arrays, and the server's regions, would wait for the garbage collector."""
+
+    def call_blocking():
+        with Client(server.url) as client:
+            x = client.shared_array(X.shape) if shared else X.copy()
+            return weakref.ref(x), weakref.ref(client.lrn(x, 3))
+
+    async def call_awaited():
+        async with AsyncClient(server.url) as client:
+            x = await client.shared_array(X.shape) if shared else X.copy()
+            return weakref.ref(x), weakref.ref(await client.lrn(x, 3))
+
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    for arrays in (call_blocking(), asyncio.run(call_awaited())):
+        assert [each() is None for each in arrays] == [True, True]
 
 
 def test_a_call_in_flight_outlives_close():
