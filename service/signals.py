@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -45,6 +45,15 @@ def signals_deferred(
             signal.signal(number, handlers[number])
             signal.raise_signal(number)
 
+    def deliver_received() -> None:
+        # Deliver every signal, even if a handler raises. An ExitStack would leave that exception
+        # in a reference cycle, and with it the caller's arrays.
+        if received:
+            try:
+                deliver(*received.popitem())
+            finally:
+                deliver_received()
+
     replaced = []
     try:
         with suppress(ValueError):  # this is not the main thread
@@ -56,8 +65,8 @@ def signals_deferred(
         yield
     finally:
         deferring_process = None
-        with ExitStack() as deliveries:  # deliver every signal, even if a handler raises
-            for number, frame in received.items():
-                deliveries.callback(deliver, number, frame)
+        try:
             for number in replaced:
                 signal.signal(number, handlers[number])
+        finally:
+            deliver_received()

@@ -1,12 +1,16 @@
 """Signals that come during a step which must not be cut short."""
 
 import asyncio
+import gc
 import os
 import signal
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import numpy as np
 import pytest
 
 from service.signals import TERMINATION_SIGNALS, signals_deferred
@@ -30,6 +34,23 @@ def test_each_signal_is_delivered_after_the_block_even_if_another_raises():
         step()
     assert events == ["finished", "terminated"]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_an_interrupted_step_keeps_no_array_alive(request):
+    arrays = []
+
+    def step():
+        array = np.zeros(1)
+        arrays.append(weakref.ref(array))
+        with signals_deferred():
+            signal.raise_signal(signal.SIGINT)
+        pytest.fail("the signal was lost")
+
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with suppress(KeyboardInterrupt):
+        step()
+    assert arrays[0]() is None
 
 
 def test_a_signal_is_held_only_while_the_condition_is_true():
