@@ -203,9 +203,7 @@ class InterruptedWhileLoading(PlainBackend):
         type(self).loaded = True
 
 
-def test_ctrl_c_waits_until_a_back_end_has_been_imported(monkeypatch, request):
-    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+def test_ctrl_c_waits_until_a_back_end_has_been_imported(monkeypatch):
     entry = registry.Entry(f"{__name__}:InterruptedWhileLoading")
     monkeypatch.setitem(registry.BACKENDS, "slow", entry)
     with pytest.raises(KeyboardInterrupt):

@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
@@ -206,9 +205,7 @@ def test_another_process_loads_what_this_one_compiled():
     assert printed.split() == [b"False", b"True", b"True"]
 
 
-def test_ctrl_c_waits_until_a_kernel_has_compiled(folder, monkeypatch, request):
-    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+def test_ctrl_c_waits_until_a_kernel_has_compiled(folder, monkeypatch):
     monkeypatch.setattr(cache, "_read", lambda _: signal.raise_signal(signal.SIGINT))
     interrupted = kernel()
     with pytest.raises(KeyboardInterrupt):

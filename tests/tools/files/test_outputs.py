@@ -116,10 +116,6 @@ def test_a_signal_waits_until_the_files_are_in_place(monkeypatch):
     monkeypatch.setattr(
         Path, "replace", lambda *paths: (signal.raise_signal(signal.SIGINT), replace(*paths))
     )
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            write("weights", "model")
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with pytest.raises(KeyboardInterrupt):
+        write("weights", "model")
     assert contents() == {"weights": b"new", "model": b"new"}
