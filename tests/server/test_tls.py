@@ -1,9 +1,11 @@
 """How TLS connections end."""
 
+import os
+import signal
 import socket
 import ssl
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -35,6 +37,21 @@ def connect(server, context):
     return context.wrap_socket(connection, server_hostname="127.0.0.1", suppress_ragged_eofs=False)
 
 
+@contextmanager
+def suspended(server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        os.waitpid(server.process.pid, os.WUNTRACED)
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
+def wait_until_only_listening(server):
+    pid = server.process.pid
+    wait_until(lambda: {each.status for each in sockets_of(pid)} == {"LISTEN"}, 10)
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sigterm_finishes_busy_connections_and_waits_for_no_idle_one(tls, workers):
     """No client here closes its end, or answers the server's close_notify."""
@@ -63,14 +80,36 @@ def test_sigterm_finishes_busy_connections_and_waits_for_no_idle_one(tls, worker
         assert "ERROR" not in server.log()
 
 
-def test_a_connection_that_the_server_ends_is_freed_without_the_clients_help(tls):
+def test_a_silent_connection_is_freed_without_the_clients_help(tls):
     context, settings = tls
-    with running_server(header_timeout_seconds=1, **settings) as server, ExitStack() as stack:
-        _silent, answered = (stack.enter_context(connect(server, context)) for _ in range(2))
-        answered.sendall(b"GET /info HTTP/1.1\r\nConnection: close\r\n\r\n" + bytes(1 << 15))
-        assert read_reply(answered)[0] == 200
-        pid = server.process.pid
-        wait_until(lambda: {each.status for each in sockets_of(pid)} == {"LISTEN"}, 10)
+    with (
+        running_server(header_timeout_seconds=1, **settings) as server,
+        connect(server, context) as connection,
+    ):
+        assert connection.recv(1) == b""
+        wait_until_only_listening(server)
+
+
+def test_an_answered_connection_with_unread_bytes_is_freed_without_the_clients_help(tls):
+    context, settings = tls
+    with running_server(**settings) as server, connect(server, context) as connection:
+        # A running server could answer and close before the last of these bytes had been sent.
+        with suspended(server):
+            connection.sendall(b"GET /info HTTP/1.1\r\nConnection: close\r\n\r\n" + bytes(1 << 15))
+        assert read_reply(connection)[0] == 200
+        wait_until_only_listening(server)
+
+
+@pytest.mark.parametrize("keeping", ["keep-alive", "close"])
+def test_a_client_that_is_refused_can_finish_its_upload_without_a_reset(tls, keeping):
+    context, settings = tls
+    with (
+        running_server(max_body_bytes=1 << 20, **settings) as server,
+        connect(server, context) as connection,
+    ):
+        connection.sendall(head(X, Connection=keeping))
+        assert read_reply(connection)[0] == 413
+        connection.sendall(X.tobytes())
 
 
 def test_a_client_that_stops_reading_is_cut_off_wherever_the_rest_of_its_reply_waits(tls):
@@ -81,8 +120,7 @@ def test_a_client_that_stops_reading_is_cut_off_wherever_the_rest_of_its_reply_w
             x = np.zeros((1, 1, kibibytes, 256), np.float32)
             connection = stack.enter_context(connect(server, context))
             connection.sendall(head(x, Connection="close") + x.tobytes())
-        pid = server.process.pid
-        wait_until(lambda: {each.status for each in sockets_of(pid)} == {"LISTEN"}, 10)
+        wait_until_only_listening(server)
 
 
 def test_an_ended_connections_memory_is_free_without_the_garbage_collector(tls):
