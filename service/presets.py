@@ -58,7 +58,7 @@ def pytorch(
     size: int, alpha: float = 0.0001, beta: float = 0.75, k: float = 1.0
 ) -> PyTorchArguments:
     """torch.nn.functional.local_response_norm. For example, `lrn(x, **presets.pytorch(4, k=2))`."""
-    size = checked("size", window_size, size)
+    size, k = checked("size", window_size, size), checked("k", finite_float32, k)
     return {**_arguments(size, alpha, beta, k), "even_window": "AHEAD" if size % 2 else "BEHIND"}
 
 
@@ -97,7 +97,7 @@ def caffe(
         raise InvalidDescriptorError(f"local_size: Caffe takes only odd sizes, found {size}")
     if region == "WITHIN_CHANNEL":
         return _with_odd_window(size, alpha, beta, 1.0, (2, 3))
-    return _with_odd_window(size, alpha, beta, k, (1,))
+    return _with_odd_window(size, alpha, beta, checked("k", finite_float32, k), (1,))
 
 
 def cudnn(n: int = 5, alpha: float = 0.0001, beta: float = 0.75, k: float = 2.0) -> Arguments:
@@ -105,7 +105,8 @@ def cudnn(n: int = 5, alpha: float = 0.0001, beta: float = 0.75, k: float = 2.0)
 
     For example, `lrn(x, **presets.cudnn(5, k=1))`.
     """
-    arguments = _arguments(checked("n", whole_number, n, 1, 16), alpha, beta, k)
+    n, k = checked("n", whole_number, n, 1, 16), checked("k", finite_float32, k)
+    arguments = _arguments(n, alpha, beta, k)
     for name, value, least in (("k", k, 1e-5), ("beta", beta, 0.01)):
         if value < least:
             raise InvalidDescriptorError(f"{name}: cuDNN takes at least {least}, found {value}")
@@ -121,7 +122,7 @@ def onednn(
     """
     algorithms = Literal["LRN_ACROSS_CHANNELS", "LRN_WITHIN_CHANNEL"]
     within = checked("algorithm", one_of(algorithms, "DNNL_"), algorithm) == "LRN_WITHIN_CHANNEL"
-    size = checked("local_size", window_size, local_size)
+    size, k = checked("local_size", window_size, local_size), checked("k", finite_float32, k)
     if within:
         return {**_with_odd_window(size, alpha, beta, k, (2, 3)), "missing_axis_factor": size}
     return _with_odd_window(size, alpha, beta, k, (1,))

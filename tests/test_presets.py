@@ -52,6 +52,11 @@ def test_parameters(actual, expected):
         (lambda: presets.tensorflow(alpha=3e38), "alpha"),
         (lambda: presets.openvino([2], 1, 1, 1, 3), "transpose"),
         (lambda: presets.pytorch("5"), "size"),
+        (lambda: presets.pytorch(5, k=np.nan), "^k: "),
+        (lambda: presets.caffe(k=1e39), "^k: "),
+        (lambda: presets.cudnn(k="2"), "^k: "),
+        (lambda: presets.onednn(5, 1, 1, None), "^k: "),
+        (lambda: presets.onednn(5, 1, 1, None, "lrn_within_channel"), "^k: "),
     ],
 )
 def test_what_cannot_be_expressed_is_refused(make, words):
