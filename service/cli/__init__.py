@@ -85,8 +85,9 @@ def _execute(argv: list[str]) -> int:
             command.register("type", Path, lambda text: Path(_not_empty(text)))
         module.add_arguments(command)
         command.set_defaults(execute=module.execute, parser=command)
+    argv = _fix_equals_signs(argv)
     if chosen and "--" not in argv:  # before Python 3.13, intermixed parsing loses the "--"
-        arguments = command.parse_intermixed_args(_move_preset_last(_fix_equals_signs(argv[1:])))
+        arguments = command.parse_intermixed_args(_move_preset_last(argv[1:]))
     else:
         arguments = parser.parse_args(argv)
     try:
@@ -106,7 +107,9 @@ def _not_empty(text: str) -> str:
 def _fix_equals_signs(argv: list[str]) -> list[str]:
     """Join `--beta -1e-1` and split `--preset=NAME`, both of which argparse would misread."""
     words: list[str] = []
-    for word in argv:
+    for index, word in enumerate(argv):
+        if word == "--":  # the rest are file names
+            return words + argv[index:]
         if words[-1:] in (["--alpha"], ["--beta"], ["--bias"]) and re.match(r"-[\d.]", word):
             words[-1] += f"={word}"
         else:

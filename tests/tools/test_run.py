@@ -163,15 +163,17 @@ def test_files_may_stand_anywhere_among_the_flags(cli, name):
     "flags",
     ["--size 3 --alpha -1e-3 --beta -1e-1", "--preset=pytorch size=3 alpha=-1e-3 beta=-1e-1"],
 )
-def test_spellings_that_argparse_misreads(cli, flags):
+@pytest.mark.parametrize("files", ["x.npy -o y.npy", "-o y.npy -- x.npy"])
+def test_spellings_that_argparse_misreads(cli, flags, files):
     np.save("x.npy", X)
-    assert cli(f"run {flags} x.npy -o y.npy {QUICKLY}") == (0, "")
+    assert cli(f"run {QUICKLY} {flags} {files}") == (0, "")
     oracle.check(np.load("y.npy"), X, 3, alpha=-1e-3, beta=-0.1)
 
 
-def test_a_file_whose_name_begins_with_a_dash(cli):
-    np.save("-x.npy", X)
-    assert cli(f"run -o y.npy {QUICKLY} --preset onnx size=3 -- -x.npy") == (0, "")
+@pytest.mark.parametrize("name", ["-x.npy", "--preset=x.npy"])
+def test_a_file_whose_name_begins_with_a_dash(cli, name):
+    np.save(name, X)
+    assert cli(f"run -o y.npy {QUICKLY} --preset onnx size=3 -- {name}") == (0, "")
 
 
 def test_threads_and_backend_reach_the_call(cli, monkeypatch):
