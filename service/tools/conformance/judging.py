@@ -133,11 +133,12 @@ def _judge_output(path: Path, descriptor: Descriptor, case: Case, options: Optio
         *inputs, loaded = map(file_arrays.read, (*case.inputs, case.output))
         case = case._replace(inputs=inputs, output=loaded)
     suspect = comparison.worst.position
+    input_strides = [each.strides for each in descriptor.inputs.values() if each.strides]
     causes = [
         *faults.convention_causes(case, suspect),
         *_stride_causes(path, descriptor, case),
         *rivals.matching_faults(faults.arithmetic_faults(case), suspect),
-        *faults.loop_limits(comparison),
+        *faults.tail_causes(comparison, input_strides),
     ]
     altered = list(faults.altered_parameters(case, suspect))
     explanation = explain(case, suspect, NCHW, causes, altered, options.refit)

@@ -1,6 +1,6 @@
 """The usual mistakes in kernels. Each is imitated by changing a case to expect its output."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import product
 
@@ -108,14 +108,21 @@ def stride_faults(
     yield "tensors that are taken as N, H, W, C", case._replace(inputs=inputs, output=output)
 
 
-def loop_limits(comparison: Comparison) -> list[str]:
-    """Describe a loop that ends early, if the tail of one axis looks as if it was never written."""
+def tail_causes(comparison: Comparison, input_strides: Iterable[Sequence[int]]) -> list[str]:
+    """Describe the faults that leave the tail of one axis as zeros or NaN, and the rest right."""
     partly_wrong = [axis for axis, flags in enumerate(comparison.axes) if not flags.all()]
     if len(partly_wrong) != 1 or comparison.zeros + comparison.not_finite < comparison.mismatches:
         return []
-    flags, name = comparison.axes[partly_wrong[0]], AXIS_NAMES[partly_wrong[0]]
+    [axis] = partly_wrong
+    flags = comparison.axes[axis]
     first = int(flags.argmax())
-    return [f"a loop or a launch that ends before {name} {first}"] if flags[first:].all() else []
+    # An infinity was computed, so the kernel did reach that element.
+    if not flags[first:].all() or np.isinf(comparison.worst.actual):
+        return []
+    causes = [f"a loop or a launch that ends before {AXIS_NAMES[axis]} {first}"]
+    if first == 1 and any(strides[axis] == 0 for strides in input_strides):
+        causes.insert(0, "a stride of 0 that is ignored")  # the kernel reads past the input's end
+    return causes
 
 
 def convention_causes(case: Case, suspect: Sequence[int]) -> list[str]:
