@@ -65,6 +65,12 @@ def pytest_collection_modifyitems(config, items):
         config.workeroutput["left_out"] = dict(config.stash[LEFT_OUT])
 
 
+def pytest_collection_finish():
+    """Spare the garbage collector the libraries' objects, whose pages it would copy in a fork."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_testnodedown(node):
     node.config.stash[LEFT_OUT] = getattr(node, "workeroutput", {}).get("left_out", {})
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.reference.ops  # or every child that reads a model would import these again
 import pytest
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
