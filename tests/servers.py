@@ -29,6 +29,14 @@ def clean_environment(**settings):
     return inherited | {f"LRN_{name.upper()}": str(value) for name, value in settings.items()}
 
 
+def in_new_process(line):
+    """What a command line prints as its error.
+
+    A test of a memory limit needs this, since a fork can also use all that the tests have freed.
+    """
+    return subprocess.run([*LRN, *line.split()], capture_output=True, text=True, timeout=120).stderr
+
+
 def sockets_of(pid=None, kind="inet"):
     """KServe, of the extra `peers`, needs psutil 5, where the method has another name."""
     process = psutil.Process(pid)

@@ -12,6 +12,7 @@ from service.tools.models import probes
 from tests import oracle
 from tests.onnx_models import patches_the_reader
 from tests.samples import tensor
+from tests.servers import in_new_process
 from tests.tools.models.test_rewrite import save_layer
 
 
@@ -24,7 +25,8 @@ def test_a_pytorch_file_beyond_2_gib_is_not_loaded(cli):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is limited only on Linux")
-def test_the_time_and_memory_for_a_pytorch_file_grow_with_its_size(cli):
+def test_the_time_and_memory_for_a_pytorch_file_grow_with_its_size(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     torch = pytest.importorskip("torch")
     torch.save(torch.zeros(3 << 20, dtype=torch.uint8), "large.pt")
     one_gib_of_zeros = b"\x80\x02cbuiltins\nbytearray\nJ\0\0\0\x40\x85R."
@@ -32,7 +34,8 @@ def test_the_time_and_memory_for_a_pytorch_file_grow_with_its_size(cli):
         for name in large.namelist():
             pickled = name.endswith("data.pkl")
             archive.writestr(name, one_gib_of_zeros if pickled else large.read(name))
-    assert f"within {5 + 3} s and {512 + 4 * 3} MiB" in cli("run x.pt -o y.npy --size 3")[1]
+    printed = in_new_process("run x.pt -o y.npy --size 3")
+    assert f"within {5 + 3} s and {512 + 4 * 3} MiB" in printed
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """The child process in which untrusted files are read."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -36,9 +38,11 @@ def test_a_loop_in_native_code_is_ended():
 
 @linux
 def test_memory_is_limited():
-    assert len(read(bytes, 10 << 20)) == 10 << 20
-    with pytest.raises(LimitExceededError, match="100 MiB"):
-        read(bytearray, 200 << 20)
+    # It needs a new process, since a fork of this one can also use all that the tests have freed.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        assert len(fresh.submit(read, bytes, 10 << 20).result()) == 10 << 20
+        with pytest.raises(LimitExceededError, match="100 MiB"):
+            fresh.submit(read, bytearray, 200 << 20).result()
 
 
 @linux

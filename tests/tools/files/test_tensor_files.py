@@ -158,7 +158,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits th
     [
         pytest.param(b"})" + b"q\0h\0\x86" * 60 + b"Ns", id="a key that doubles 60 times"),
         pytest.param(b"})" + b"\x85" * 400_000 + b"Ns", id="a key nested too deep for the stack"),
-        pytest.param(b"cbuiltins\nbytearray\nJ\0\0\0\x40\x85R", id="bytearray(2**30)", marks=linux),
+        pytest.param(b"cbuiltins\nbytearray\n\x8a\5\0\0\0\0\2\x85R", id="8 GiB", marks=linux),
         pytest.param(b"]" * 30_000_000, id="a compressed flood of lists"),
     ],
 )

@@ -12,7 +12,7 @@ from service.tools.descriptors import read_operator
 from tests import oracle
 from tests.onnx_models import LIGHT, function, save
 from tests.samples import tensor
-from tests.servers import ROOT
+from tests.servers import ROOT, in_new_process
 
 DATA = ROOT / "tests" / "data"
 CAFFE_MODELS = ROOT.parent / "shared" / "models"
@@ -200,12 +200,13 @@ def test_functions_that_expand_without_bound_are_refused(cli, calls, words):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is limited only on Linux")
-def test_the_time_and_memory_for_a_model_grow_with_its_size(cli):
+def test_the_time_and_memory_for_a_model_grow_with_its_size(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     model = save_calls(1100, 1, 1)
     model.functions[0].doc_string = " " * (1 << 20)
     onnx.save(model, "m.onnx")
     seconds = 20 + Path("m.onnx").stat().st_size // 1000
-    assert f"within {seconds} s and {1024 + 8} MiB" in cli("check m.onnx")[1]
+    assert f"within {seconds} s and {1024 + 8} MiB" in in_new_process("check m.onnx")
 
 
 @pytest.mark.parametrize(
