@@ -29,12 +29,14 @@ def clean_environment(**settings):
     return inherited | {f"LRN_{name.upper()}": str(value) for name, value in settings.items()}
 
 
-def in_new_process(line):
-    """What a command line prints as its error.
+def error_in_new_process(line):
+    """The one line of error with which a command fails.
 
     A test of a memory limit needs this, since a fork can also use all that the tests have freed.
     """
-    return subprocess.run([*LRN, *line.split()], capture_output=True, text=True, timeout=120).stderr
+    run = subprocess.run([*LRN, *line.split()], capture_output=True, text=True, timeout=120)
+    assert (run.returncode, run.stderr.count("\n")) == (1, 1), run.stderr
+    return run.stderr
 
 
 def sockets_of(pid=None, kind="inet"):

@@ -12,7 +12,7 @@ from service.tools.models import probes
 from tests import oracle
 from tests.onnx_models import patches_the_reader
 from tests.samples import tensor
-from tests.servers import in_new_process
+from tests.servers import error_in_new_process
 from tests.tools.models.test_rewrite import save_layer
 
 
@@ -34,7 +34,7 @@ def test_the_time_and_memory_for_a_pytorch_file_grow_with_its_size(tmp_path, mon
         for name in large.namelist():
             pickled = name.endswith("data.pkl")
             archive.writestr(name, one_gib_of_zeros if pickled else large.read(name))
-    printed = in_new_process("run x.pt -o y.npy --size 3")
+    printed = error_in_new_process("run x.pt -o y.npy --size 3")
     assert f"within {5 + 3} s and {512 + 4 * 3} MiB" in printed
 
 

@@ -12,7 +12,7 @@ from service.tools.descriptors import read_operator
 from tests import oracle
 from tests.onnx_models import LIGHT, function, save
 from tests.samples import tensor
-from tests.servers import ROOT, in_new_process
+from tests.servers import ROOT, error_in_new_process
 
 DATA = ROOT / "tests" / "data"
 CAFFE_MODELS = ROOT.parent / "shared" / "models"
@@ -206,7 +206,7 @@ def test_the_time_and_memory_for_a_model_grow_with_its_size(tmp_path, monkeypatc
     model.functions[0].doc_string = " " * (1 << 20)
     onnx.save(model, "m.onnx")
     seconds = 20 + Path("m.onnx").stat().st_size // 1000
-    assert f"within {seconds} s and {1024 + 8} MiB" in in_new_process("check m.onnx")
+    assert f"within {seconds} s and {1024 + 8} MiB" in error_in_new_process("check m.onnx")
 
 
 @pytest.mark.parametrize(
