@@ -1,13 +1,12 @@
 """How TLS connections end."""
 
-import os
-import signal
 import socket
 import ssl
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import numpy as np
+import psutil
 import pytest
 import trustme
 
@@ -15,7 +14,7 @@ from service import Client
 from tests import oracle
 from tests.requests import head, read_reply
 from tests.samples import STRONG, tensor
-from tests.servers import running_server, sockets_of, wait_until
+from tests.servers import running_server, sockets_of, suspended, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")]
 
@@ -35,16 +34,6 @@ def connect(server, context):
     connection = server.connect()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
     return context.wrap_socket(connection, server_hostname="127.0.0.1", suppress_ragged_eofs=False)
-
-
-@contextmanager
-def suspended(server):
-    server.process.send_signal(signal.SIGSTOP)
-    try:
-        os.waitpid(server.process.pid, os.WUNTRACED)
-        yield
-    finally:
-        server.process.send_signal(signal.SIGCONT)
 
 
 def wait_until_only_listening(server):
@@ -94,7 +83,7 @@ def test_an_answered_connection_with_unread_bytes_is_freed_without_the_clients_h
     context, settings = tls
     with running_server(**settings) as server, connect(server, context) as connection:
         # A running server could answer and close before the last of these bytes had been sent.
-        with suspended(server):
+        with suspended(psutil.Process(server.process.pid)):
             connection.sendall(b"GET /info HTTP/1.1\r\nConnection: close\r\n\r\n" + bytes(1 << 15))
         assert read_reply(connection)[0] == 200
         wait_until_only_listening(server)

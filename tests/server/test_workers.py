@@ -19,7 +19,15 @@ from tests.core.faults import FAULTY
 from tests.deploy.load import steady_load
 from tests.requests import head, read_reply
 from tests.samples import STRONG, tensor
-from tests.servers import ROOT, clean_environment, repeating, running_server, sockets_of, wait_until
+from tests.servers import (
+    ROOT,
+    clean_environment,
+    repeating,
+    running_server,
+    sockets_of,
+    suspended,
+    wait_until,
+)
 
 X = tensor((1, 8, 32, 32))
 NEW_CONNECTION = {"Connection": "close"}
@@ -61,10 +69,7 @@ def get(connection, path):
 
 def connect_to(server, worker):
     """A connection that this worker has accepted, as the others are stopped meanwhile."""
-    with ExitStack() as stack:
-        for other in set(workers_of(server)) - {worker}:
-            other.suspend()
-            stack.callback(other.resume)
+    with suspended(*set(workers_of(server)) - {worker}):
         connection = server.connect()
         get(connection, "/health/live")
     return connection
