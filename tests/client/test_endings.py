@@ -13,6 +13,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from unittest.mock import patch
 
 import httpx
 import numpy as np
@@ -286,11 +287,13 @@ def signal_at(moment, number, is_armed=lambda: True):
                 sent.append(number)
                 signal.raise_signal(number)
 
-    sys.setprofile(count)
-    try:
-        yield sent
-    finally:
-        sys.setprofile(profiler)
+    # pytest's hook fails the test if the signal lands in it. A built-in function has no such place.
+    with patch("sys.unraisablehook", id):
+        sys.setprofile(count)
+        try:
+            yield sent
+        finally:
+            sys.setprofile(profiler)
 
 
 # Python reports, and then drops, an interrupt that lands in a finaliser. An interrupt between two
